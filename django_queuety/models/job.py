@@ -1,0 +1,86 @@
+from typing import Any
+
+from django.db import models
+from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
+
+from django_queuety import codec
+from django_queuety.models.base import Timed, WriteAliasManager
+from django_queuety.vocabulary import JobStatus, StepKind
+
+
+class Job(Timed):
+    """One branch of a step. Recording a first-attempt success changes no indexed column."""
+
+    id = models.BigIntegerField(primary_key=True)  # See JOB_STRIDE.
+    step = models.ForeignKey("Step", models.CASCADE, related_name="jobs", db_constraint=False, verbose_name=_("step"))
+    index = models.IntegerField(_("index"))
+    status = models.CharField(_("status"), max_length=16, choices=JobStatus.choices)
+    token = models.IntegerField(null=True)  # The lease of its latest claim.
+    worker_id = models.BigIntegerField(null=True)
+    due_us = models.BigIntegerField(null=True)  # Set only while it waits to run again.
+    failures = models.IntegerField(db_default=0)  # Failed attempts since it began or the run was retried.
+    losses = models.IntegerField(db_default=0)  # Times that its process or worker died under it.
+    deferrals = models.IntegerField(db_default=0)  # RetryAfter.
+    interruptions = models.IntegerField(db_default=0)  # Times that the database let it down.
+    cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
+    error_type = models.TextField(_("error type"), db_default="")
+    error_message = models.TextField(_("error message"), db_default="")
+    stored_item = models.TextField()
+    stored_output = models.TextField(null=True)
+
+    objects = WriteAliasManager["Job"]()
+
+    class Meta:
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+        base_manager_name = "objects"
+        default_permissions = ("view",)
+        ordering = ("id",)
+        indexes = [
+            models.Index(fields=["step", "due_us", "id"], condition=Q(due_us__isnull=False), name="queuety_job_due"),
+            models.Index(fields=["id"], condition=Q(cause__isnull=False), name="queuety_job_failed"),
+            models.Index(fields=["cause", "id"], condition=Q(cause__isnull=False), name="queuety_job_cause"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.step.name}[{self.index}]"
+
+    @property
+    def item(self) -> Any:
+        return codec.decode(self.stored_item)
+
+    @property
+    def output(self) -> Any:
+        if self.stored_output is None:
+            return None
+        if self.step.kind == StepKind.FOR_EACH:
+            return codec.decode(self.stored_output)
+        return codec.decode_state(codec.split_state(self.stored_output))
+
+
+class Attempt(Timed):
+    """One failed or lost attempt of a job. A success writes none."""
+
+    # Deleted through its step, so that deleting a run never has to load its jobs.
+    step = models.ForeignKey("Step", models.CASCADE, related_name="+", db_constraint=False)
+    job = models.ForeignKey(Job, models.DO_NOTHING, related_name="attempts", db_constraint=False)
+    number = models.IntegerField(_("attempt"))  # `current_job.attempt` at the time.
+    counted = models.BooleanField()  # False if it cost no attempt.
+    worker_id = models.BigIntegerField(null=True)
+    error_type = models.TextField(_("error type"))
+    error_message = models.TextField(_("error message"))
+    place = models.TextField(_("place"), blank=True)
+    traceback = models.TextField(_("traceback"), blank=True)
+
+    objects = WriteAliasManager["Attempt"]()
+
+    class Meta:
+        verbose_name = _("attempt")
+        verbose_name_plural = _("attempts")
+        base_manager_name = "objects"
+        default_permissions = ()
+        ordering = ("id",)
+
+    def __str__(self) -> str:
+        return f"{self.error_type} on attempt {self.number}"

@@ -1,0 +1,110 @@
+from typing import TYPE_CHECKING, Any, Self
+
+from asgiref.sync import sync_to_async
+from django.db import models
+from django.db.models import Q
+from django.utils.functional import cached_property
+from django.utils.translation import gettext_lazy as _
+
+from django_queuety import aggregates, waiting
+from django_queuety.definition import Plan, load_plan
+from django_queuety.models.base import WriteAliasManager
+from django_queuety.vocabulary import LIVE, RunStatus
+
+if TYPE_CHECKING:
+    from django_queuety.models.step import Step
+
+
+class Workflow(models.Model):
+    """One run of a workflow. Its row is the lock for everything that belongs to the run."""
+
+    name = models.CharField(_("name"), max_length=255)
+    status = models.CharField(_("status"), max_length=16, choices=RunStatus.choices)
+    idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True, blank=True)
+    unique_key = models.CharField(_("unique key"), max_length=255, null=True, blank=True)
+    created_at = models.DateTimeField(_("created"))
+    finished_at = models.DateTimeField(_("finished"), null=True, blank=True)
+    error = models.TextField(_("error"), blank=True)
+
+    uid = models.CharField(max_length=32)  # Keeps jobs' idempotency keys unique across databases.
+    current_number = models.IntegerField()  # The `Step.number` of the step that the run is at.
+    step_count = models.IntegerField()  # Step rows of every kind.
+    visits = models.IntegerField()
+    cleanup = models.CharField(max_length=16, blank=True)  # A `Cleanup`.
+    revision = models.BigIntegerField()  # Drawn at random whenever one of the next two changes.
+    # The large columns come last, so that SQLite reads the others without walking through them.
+    definition = models.TextField()
+    stored_state = models.TextField()
+
+    objects = WriteAliasManager["Workflow"]()
+
+    class Meta:
+        verbose_name = _("workflow run")
+        verbose_name_plural = _("workflow runs")
+        base_manager_name = "objects"
+        default_permissions = ("view", "delete")
+        permissions = [
+            ("operate_workflow", "Can retry, cancel, pause and resume workflow runs"),
+            ("view_workflow_data", "Can view state, items, outputs and errors of workflow runs"),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["name", "idempotency_key"],
+                condition=Q(idempotency_key__isnull=False),
+                name="queuety_run_idempotency_key",
+            ),
+            models.UniqueConstraint(
+                fields=["name", "unique_key"],
+                condition=Q(unique_key__isnull=False, status__in=LIVE),
+                name="queuety_run_unique_key",
+            ),
+        ]
+        indexes = [
+            models.Index(fields=["status", "id"], name="queuety_run_status"),
+            models.Index(fields=["name", "id"], name="queuety_run_name"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name} #{self.pk}"
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in LIVE
+
+    @property
+    def plan(self) -> Plan:
+        return load_plan(self.definition)
+
+    @property
+    def current_step(self) -> "Step":
+        """The step that the run is at or ended on. It may be a reducer."""
+        return self.steps(manager="every").get(number=self.current_number)  # type: ignore[no-any-return]
+
+    @cached_property
+    def state(self) -> dict[Any, Any]:
+        """The state as plain data, with the aggregate so far of a fan-out that has not settled."""
+        unsettled = None if self.status == RunStatus.COMPLETED else (self.pk, self.current_number)
+        return aggregates.read_state(self.stored_state, unsettled)
+
+    async def astate(self) -> dict[Any, Any]:
+        """`state`, for async code: reading it may query the database."""
+        return await sync_to_async(lambda: self.state)()
+
+    def refresh_from_db(self, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.pop("state", None)
+        super().refresh_from_db(*args, **kwargs)
+
+    def wait(self, timeout: waiting.Timeout = None) -> Self:
+        """Refresh and return this run once it has completed, failed or been cancelled."""
+        return self._take(waiting.wait(self.pk, timeout))
+
+    async def wait_async(self, timeout: waiting.Timeout = None) -> Self:
+        await self._take(await waiting.wait_async(self.pk, timeout)).astate()
+        return self
+
+    def _take(self, row: dict[str, Any] | None) -> Self:
+        if row is None:
+            raise self.DoesNotExist(f"Workflow run {self.pk} does not exist.")
+        self.__dict__.pop("state", None)
+        self.__dict__.update(row)
+        return self

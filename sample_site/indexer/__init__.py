@@ -1,0 +1,1 @@
+"""A site indexer, built from workflows."""

@@ -1,0 +1,26 @@
+from django.db import models
+
+
+class Site(models.Model):
+    source = models.TextField(unique=True, help_text="A folder, or the URL of a sitemap.")
+    page_count = models.IntegerField(default=0)
+    word_count = models.BigIntegerField(default=0)
+    published_at = models.DateTimeField(null=True, blank=True)
+
+    def __str__(self) -> str:
+        return self.source
+
+
+class Page(models.Model):
+    site = models.ForeignKey(Site, models.CASCADE, related_name="pages")
+    url = models.TextField()
+    title = models.TextField()
+    text = models.TextField(blank=True)
+    word_count = models.IntegerField()
+    run_id = models.BigIntegerField(help_text="The run that last indexed it.")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["site", "url"], name="indexer_page_url")]
+
+    def __str__(self) -> str:
+        return self.title

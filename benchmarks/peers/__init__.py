@@ -1,0 +1,1 @@
+"""This app beside other Python queues, on the same workloads."""

@@ -1,0 +1,1 @@
+"""This app alone: every feature through every interface, small and large."""

@@ -1,0 +1,1 @@
+"""The scenarios, by theme. Every module here is loaded."""

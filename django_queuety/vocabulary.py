@@ -74,3 +74,10 @@ class Cleanup(StrEnum):
     NONE = ""
     OWED = "owed"
     RUNNING = "running"
+
+
+# PostgreSQL notifications. They are hints: polling finds whatever they miss.
+WORK_CHANNEL = "queuety_work"  # Its payload is one of the next two.
+WORK_READY = "ready"
+WORK_STOPPED = "stopped"  # Jobs that a worker holds should stop, or not start.
+ENDED_CHANNEL = "queuety_ended"  # Its payload is ids of runs, or empty for "too many to name".

@@ -4,7 +4,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import codec
+from django_queuety import aggregates, codec
 from django_queuety.models.base import Timed, WriteAliasManager
 from django_queuety.vocabulary import JobStatus, StepKind
 
@@ -56,7 +56,7 @@ class Job(Timed):
             return None
         if self.step.kind == StepKind.FOR_EACH:
             return codec.decode(self.stored_output)
-        return codec.decode_state(codec.split_state(self.stored_output))
+        return aggregates.decode_state(codec.split_state(self.stored_output))
 
 
 class Attempt(Timed):

@@ -37,7 +37,10 @@ class Step(Timed):
     mode = models.CharField(_("mode"), max_length=16)
     quorum = models.IntegerField(_("quorum"), null=True)
     result_key = models.CharField(max_length=300, blank=True)
+    # A retry may change the options, but not these.
     streams = models.BooleanField()
+    batch_size = models.IntegerField(null=True)
+    atomic = models.BooleanField()  # Some of its jobs may have recorded their own success.
 
     total = models.IntegerField(_("total"))
     succeeded = models.IntegerField(_("succeeded"))

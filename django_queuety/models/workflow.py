@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import aggregates, waiting
+from django_queuety import aggregates, codec, waiting
 from django_queuety.definition import Plan, load_plan
 from django_queuety.models.base import WriteAliasManager
 from django_queuety.vocabulary import LIVE, RunStatus
@@ -78,13 +78,13 @@ class Workflow(models.Model):
     @property
     def current_step(self) -> "Step":
         """The step that the run is at or ended on. It may be a reducer."""
-        return self.steps(manager="every").get(number=self.current_number)  # type: ignore[no-any-return]
+        return self.steps(manager="every").get(number=self.current_number)
 
     @cached_property
     def state(self) -> dict[Any, Any]:
         """The state as plain data, with the aggregate so far of a fan-out that has not settled."""
         unsettled = None if self.status == RunStatus.COMPLETED else (self.pk, self.current_number)
-        return aggregates.read_state(self.stored_state, unsettled)
+        return aggregates.decode_state(codec.split_state(self.stored_state), unsettled)
 
     async def astate(self) -> dict[Any, Any]:
         """`state`, for async code: reading it may query the database."""

@@ -1,0 +1,40 @@
+"""Durable workflows with dynamic fan-out, on the database you already have."""
+
+from django_queuety.api import cancel_workflow, pause_workflow, resume_workflow, retry_workflow
+from django_queuety.builder import WorkflowBuilder, workflow
+from django_queuety.context import current_job
+from django_queuety.exceptions import (
+    DefinitionError,
+    InvalidTransition,
+    PermanentError,
+    QueuetyError,
+    RetryAfter,
+    SerializationError,
+)
+from django_queuety.handlers import FailureHandler, ItemHandler, Reducer, StepHandler
+from django_queuety.options import ForEachOptions, ParallelOptions, StepOptions
+from django_queuety.vocabulary import ForEachMode
+
+__all__ = [
+    "DefinitionError",
+    "FailureHandler",
+    "ForEachMode",
+    "ForEachOptions",
+    "InvalidTransition",
+    "ItemHandler",
+    "ParallelOptions",
+    "PermanentError",
+    "QueuetyError",
+    "Reducer",
+    "RetryAfter",
+    "SerializationError",
+    "StepHandler",
+    "StepOptions",
+    "WorkflowBuilder",
+    "cancel_workflow",
+    "current_job",
+    "pause_workflow",
+    "resume_workflow",
+    "retry_workflow",
+    "workflow",
+]

@@ -1,0 +1,26 @@
+from typing import Any
+
+from django.apps import AppConfig
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.utils.translation import gettext_lazy as _
+
+from django_queuety import db
+from django_queuety.db.sqlite import begin_immediately
+
+
+class QueuetyConfig(AppConfig):
+    name = "django_queuety"
+    verbose_name = _("Workflows")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        connection_created.connect(_share_with_workers)
+        for connection in connections.all(initialized_only=True):
+            _share_with_workers(connection)
+
+
+def _share_with_workers(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    if connection.vendor == "sqlite" and connection.alias == db.alias():
+        begin_immediately(connection)

@@ -1,0 +1,30 @@
+"""Stored values: Python data to ASCII JSON text and back."""
+
+from django_queuety.codec.frozen import freeze
+from django_queuety.codec.reading import decode
+from django_queuety.codec.state import (
+    Entries,
+    check_size,
+    count_items,
+    describe,
+    encode_state,
+    join_state,
+    split_items,
+    split_state,
+)
+from django_queuety.codec.writing import LazyList, encode
+
+__all__ = [
+    "Entries",
+    "LazyList",
+    "check_size",
+    "count_items",
+    "decode",
+    "describe",
+    "encode",
+    "encode_state",
+    "freeze",
+    "join_state",
+    "split_items",
+    "split_state",
+]

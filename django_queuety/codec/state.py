@@ -1,0 +1,72 @@
+"""A stored state: one `key<TAB>value` line for each key, both in JSON.
+
+A value that is a list has a carriage return after each of its own commas. JSON text holds none of
+these three characters raw, so the engine merges states and cuts out items without parsing a user's data.
+"""
+
+from collections.abc import Mapping
+
+from django.utils.datastructures import MultiValueDict
+
+from django_queuety import conf
+from django_queuety.codec.reading import decode
+from django_queuety.codec.writing import Refusal, too_large, write, write_key
+
+Entries = dict[str, str]  # Encoded key to encoded value.
+
+_ITEM_COMMA = ",\r"
+
+
+def encode_state(state: object, where: str = "state") -> Entries:
+    if not isinstance(state, Mapping) or isinstance(state, MultiValueDict):
+        raise Refusal(f"it must be a dict, not {type(state).__name__}").at(where)
+    limits = conf.get()
+    room = limits.MAX_VALUE_BYTES
+    entries = {}
+    for key, value in state.items():
+        path = []
+        try:
+            name = write_key(key)
+            path = [key]
+            entries[name] = write(value, limits.MAX_DEPTH - 1, room, _ITEM_COMMA)
+            room -= len(name) + len(entries[name]) + 2
+            if room < 0:
+                raise too_large()
+        except Refusal as refusal:
+            refusal.path += path
+            raise refusal.at(where) from None
+    return entries
+
+
+def check_size(entries: Entries) -> None:
+    if sum(len(key) + len(value) + 2 for key, value in entries.items()) > conf.get().MAX_VALUE_BYTES:
+        raise too_large().at("the merged state")
+
+
+def join_state(entries: Entries) -> str:
+    return "\n".join(map("\t".join, entries.items()))
+
+
+def split_state(text: str) -> Entries:
+    return dict(line.split("\t") for line in text.split("\n")) if text else {}
+
+
+def count_items(value: str) -> int | None:
+    """The length of an entry's list, or None if it holds something else."""
+    if value[0] != "[":
+        return None
+    return 0 if value == "[]" else value.count("\r") + 1
+
+
+def split_items(value: str) -> list[str]:
+    return [] if value == "[]" else value[1:-1].split(_ITEM_COMMA)
+
+
+def describe(value: str) -> str:
+    """The type of an entry's value, for an error message."""
+    if value == "null":
+        return "None"
+    if value[0] == "{" and (len(value) > 200 or not value.startswith('{"$":') or value.startswith('{"$":"aggregate"')):
+        return "a dict"
+    name = "str" if value[0] == '"' else type(decode(value)).__name__
+    return f"an {name}" if name == "int" else f"a {name}"

@@ -1,0 +1,69 @@
+"""`current_job`."""
+
+from contextvars import ContextVar
+from typing import Protocol
+
+from django_queuety.exceptions import QueuetyError
+
+
+class JobInfo(Protocol):
+    index: int
+    attempt: int
+
+    @property
+    def workflow_id(self) -> int: ...
+    @property
+    def step(self) -> str: ...
+    @property
+    def cancelled(self) -> bool: ...
+    @property
+    def idempotency_key(self) -> str: ...
+
+
+running: ContextVar[JobInfo] = ContextVar("django_queuety.current_job")
+
+
+def _job() -> JobInfo:
+    try:
+        return running.get()
+    except LookupError:
+        raise QueuetyError("current_job is only available inside a handler, in its own thread or task.") from None
+
+
+class CurrentJob:
+    """The job that the calling handler runs for. It is false outside a handler."""
+
+    def __bool__(self) -> bool:
+        return running.get(None) is not None
+
+    @property
+    def workflow_id(self) -> int:
+        return _job().workflow_id
+
+    @property
+    def step(self) -> str:
+        """The step's name."""
+        return _job().step
+
+    @property
+    def index(self) -> int:
+        """The branch's index, from 0."""
+        return _job().index
+
+    @property
+    def attempt(self) -> int:
+        """From 1, and from 1 again after `retry_workflow`."""
+        return _job().attempt
+
+    @property
+    def cancelled(self) -> bool:
+        """True once this attempt's result would be refused, so that a long handler can stop early."""
+        return _job().cancelled
+
+    @property
+    def idempotency_key(self) -> str:
+        """Globally unique, the same on every attempt, and new for each visit of a step."""
+        return _job().idempotency_key
+
+
+current_job = CurrentJob()

@@ -1,0 +1,51 @@
+"""The only code that knows the database's vendor."""
+
+from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from django_queuety.db.session import Busy, Session
+from django_queuety.db.sqlite import SQLiteSession
+
+__all__ = ["VENDORS", "Busy", "Session", "alias", "borrow", "connection", "open_session", "session_class"]
+
+VENDORS = ("postgresql", "sqlite")
+
+
+def alias() -> str:
+    """The database that the routers pick for writing the app's models. Everything reads from it too."""
+    return router.db_for_write(apps.get_model("django_queuety", "Workflow"))
+
+
+def connection() -> BaseDatabaseWrapper:
+    return connections[alias()]
+
+
+def session_class(wrapper: BaseDatabaseWrapper) -> type[Session]:
+    if wrapper.vendor == "sqlite":
+        return SQLiteSession
+    if wrapper.vendor == "postgresql":
+        # Imported here, so that a project on SQLite never loads the driver.
+        from django_queuety.db.postgresql import PostgreSQLSession
+
+        return PostgreSQLSession
+    raise ImproperlyConfigured(
+        f"django_queuety needs PostgreSQL or SQLite, but database {wrapper.alias!r} is {wrapper.display_name}."
+    )
+
+
+def borrow() -> Session:
+    """A session on the calling thread's connection, inside whatever transaction is open there."""
+    wrapper = connection()
+    return session_class(wrapper)(wrapper, owned=False)
+
+
+def open_session() -> Session:
+    """A session on a new connection, which the caller must close."""
+    wrapper = connections.create_connection(alias())
+    wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": dict(wrapper.settings_dict["OPTIONS"])}
+    wrapper.settings_dict["AUTOCOMMIT"] = True
+    kind = session_class(wrapper)
+    kind.tune_for_worker(wrapper)
+    return kind(wrapper, owned=True)

@@ -1,0 +1,10 @@
+"""The only code that writes rows.
+
+A run's `Workflow` row is the one lock for the run, its steps and its jobs. Every transition locks it,
+changes rows in memory (`changes.Changes`) and writes them in a few set-based statements.
+
+Lock order: run, then step, then jobs. A worker waits for a run's lock only while it holds no other, and
+an atomic handler never waits for an engine lock, so the engine cannot be part of a deadlock.
+
+To follow a branch, read `start`, `tick`, `claim`, `record` and `advance`, in that order.
+"""

@@ -1,0 +1,88 @@
+"""What passes between the engine and whoever runs handlers."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Final, NamedTuple
+
+from django_queuety.codec import Entries
+from django_queuety.definition import StepPlan
+
+
+class End(IntEnum):
+    """How an attempt ended, when not in success."""
+
+    FAILED = 1  # It costs an attempt.
+    FATAL = 2  # It fails the job for good.
+    DEFERRED = 3  # RetryAfter.
+    RETURNED = 4  # It never started, or the worker stopped it. No cost and no trace.
+    INTERRUPTED = 5  # The database let it down.
+    UNIMPORTABLE = 6
+    CRASHED = 7  # Its process died under it and perhaps under others.
+    FROZEN = 8  # Its process stopped answering, and it is among the suspects.
+    ABANDONED = 9  # Its worker went silent.
+
+
+SUCCEEDED: Final = 0
+
+
+class Failure(NamedTuple):
+    error_type: str
+    message: str
+    place: str = ""
+    traceback: str = ""
+    delay: float = 0.0  # Seconds, for DEFERRED.
+
+
+# Index; SUCCEEDED or an End; the stored output, a Failure or None; start and finish on `units.monotonic_us`.
+# Plain tuples, because there is one for every job.
+Outcome = tuple[int, int, Any, int, int]
+# Index, stored item, attempt.
+Branch = tuple[int, str, int]
+# Step id, token.
+LeaseKey = tuple[int, int]
+# The outcomes that await recording.
+Reports = dict[LeaseKey, list[Outcome]]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What the branches of one step have in common."""
+
+    workflow_id: int
+    step_id: int
+    revision: int
+    name: str
+    key: str  # The stem of its jobs' idempotency keys.
+    plan: StepPlan
+    state: Entries
+    argument: str
+    step_names: str  # One on each line: the targets of `_next_step`.
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.step_id, self.revision
+
+
+@dataclass(slots=True)
+class Claim:
+    task: Task
+    token: int
+    branches: list[Branch]
+    isolated: bool  # Each must run alone in a process.
+    deadline_in_us: int | None
+
+    @property
+    def key(self) -> LeaseKey:
+        return self.task.step_id, self.token
+
+
+class StepView(NamedTuple):
+    """What a worker must know about a step whose jobs it holds."""
+
+    may_start: bool
+    ended: bool
+    owners: dict[int, int]  # The worker of each live token.
+
+    def allows(self, token: int, worker: int) -> bool:
+        """Whether that lease's jobs may still start."""
+        return self.may_start and self.owners.get(token) == worker

@@ -1,0 +1,184 @@
+"""Job options: what users may write, how it is checked, and what the engine reads."""
+
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
+
+from django_queuety import backoff
+from django_queuety.conf import did_you_mean
+from django_queuety.exceptions import DefinitionError
+from django_queuety.units import SECOND, to_seconds
+
+Duration = float | timedelta
+Layer = dict[str, Any]  # Checked options from one place, as JSON data.
+
+
+class StepOptions(TypedDict, total=False):
+    """The options of `then` and `on_failure`, and of every other step."""
+
+    max_attempts: int
+    backoff: Literal["fixed", "linear", "exponential"] | Sequence[Duration]
+    backoff_base: Duration
+    retry_on: type[BaseException] | Sequence[type[BaseException]] | None
+    timeout: Duration | None
+    queue: str
+    priority: int
+    rate_limit: str | None
+    rate_key: str | None
+    atomic: bool
+
+
+class ParallelOptions(StepOptions, total=False):
+    fail_fast: bool
+
+
+class ForEachOptions(ParallelOptions, total=False):
+    """Every option. `workflow()` takes them all."""
+
+    concurrency: int | None
+    max_failures: int | str
+    deadline: Duration | None
+    batch_size: int | None
+    stream_results: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    max_attempts: int = 3
+    backoff: str | Sequence[float] = "exponential"
+    backoff_base: float = 5.0
+    retry_on: Sequence[str] | None = None  # Class paths, matched without importing them.
+    timeout: float | None = None
+    queue: str = "default"
+    priority: int = 0
+    rate_limit: str | None = None
+    rate_key: str | None = None
+    atomic: bool = False
+    fail_fast: bool = True
+    concurrency: int | None = None
+    max_failures: int | str = 0
+    deadline: float | None = None
+    batch_size: int | None = None
+    stream_results: bool = False
+
+    @property
+    def interval_us(self) -> int:
+        """The time between two starts, or 0 with no rate limit."""
+        if self.rate_limit is None:
+            return 0
+        count, _, unit = self.rate_limit.partition("/")
+        return -(-{"s": 1, "m": 60, "h": 3600}[unit] * SECOND // int(count))
+
+
+def class_path(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def whole_number(low: int, high: int = 10**9) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+            raise ValueError(f"must be a whole number from {low} to {high:,}")
+        return int(value)
+
+    return check
+
+
+def label(value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 200 or not value.isprintable() or value != value.strip():
+        raise ValueError("must be 1 to 200 printable characters, with no space at either end")
+    return str.__str__(value)
+
+
+def _queue(value: Any) -> str:
+    if "," in label(value):
+        raise ValueError("must have no comma, which parts the names in --queues")
+    return label(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be True or False")
+    return value
+
+
+def _positive_duration(value: Any) -> float:
+    if not to_seconds(value):
+        raise ValueError("must be more than 0 seconds")
+    return to_seconds(value)
+
+
+def _backoff(value: Any) -> str | list[float]:
+    if isinstance(value, list | tuple) and value:
+        return [checked("each delay of backoff", to_seconds, delay) for delay in value]
+    if not isinstance(value, str) or value not in backoff.STRATEGIES:
+        raise ValueError("must be 'fixed', 'linear', 'exponential' or a list of one or more delays")
+    return str.__str__(value)
+
+
+def _retry_on(value: Any) -> list[str]:
+    kinds = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ValueError("must be an exception class or a list of them")
+    return sorted(map(class_path, kinds))
+
+
+def _rate(value: Any) -> str:
+    pattern = r"([1-9][0-9]{0,8})/(?:(s)(?:ec|econd)?|(m)(?:in|inute)?|(h)(?:r|our)?)"
+    match = isinstance(value, str) and re.fullmatch(pattern, re.sub(r"\s*/\s*", "/", value.strip().lower()))
+    if not match:
+        raise ValueError("must look like '50/s', '600/m' or '1000/h'")
+    return f"{match[1]}/{match[2] or match[3] or match[4]}"
+
+
+def _max_failures(value: Any) -> int | str:
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*([0-9]{1,3}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})\s*%\s*", value)
+        if match and float(match[1]) <= 100:
+            return f"{match[1]}%"
+    elif type(value) is int and value >= 0:
+        return value
+    raise ValueError("must be a count from 0, or a share from '0%' to '100%' such as '0.5%'")
+
+
+def _optional(check: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: None if value is None else check(value)
+
+
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    "max_attempts": whole_number(1),
+    "backoff": _backoff,
+    "backoff_base": to_seconds,
+    "retry_on": _optional(_retry_on),
+    "timeout": _optional(_positive_duration),
+    "queue": _queue,
+    "priority": whole_number(-100, 100),
+    "rate_limit": _optional(_rate),
+    "rate_key": _optional(label),
+    "atomic": _flag,
+    "fail_fast": _flag,
+    "concurrency": _optional(whole_number(1)),
+    "max_failures": _max_failures,
+    "deadline": _optional(_positive_duration),
+    "batch_size": _optional(whole_number(1)),
+    "stream_results": _flag,
+}
+
+
+def checked(name: str, check: Callable[[Any], Any], value: object) -> Any:
+    try:
+        return check(value)
+    except ValueError as error:
+        raise DefinitionError(f"{name} {error}, not {reprlib.repr(value)}.") from None
+
+
+def clean(given: Mapping[str, object], where: str) -> Layer:
+    try:
+        for name in given:
+            if name not in _CHECKS:
+                raise DefinitionError(f"unknown option {name!r}. {did_you_mean(name, _CHECKS)}")
+        return {name: checked(name, _CHECKS[name], value) for name, value in given.items()}
+    except DefinitionError as error:
+        raise DefinitionError(f"{where}: {error}") from None

@@ -1,0 +1,186 @@
+"""Waiting for a run to end. One thread with one connection serves all the waiters of a process."""
+
+import asyncio
+import logging
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db import Error
+
+from django_queuety import db
+from django_queuety.exceptions import QueuetyError
+from django_queuety.units import to_seconds
+from django_queuety.vocabulary import ENDED_CHANNEL, LIVE
+
+logger = logging.getLogger("django_queuety")
+
+Timeout = float | timedelta | None
+Ending = dict[str, Any] | None  # The run's changing fields, or None if it does not exist.
+
+_FIELDS = ("status", "error", "finished_at", "current_number", "step_count", "visits", "cleanup", "revision")
+_READ = (
+    f"SELECT id, {', '.join(_FIELDS)}, CASE WHEN status IN {LIVE} THEN '' ELSE stored_state END"
+    " FROM django_queuety_workflow WHERE id IN :ids"
+)
+_IDLE_SECONDS = 2.0  # Then the connection is closed, so that it keeps no test database from being dropped.
+
+
+def wait(run_id: int, timeout: Timeout) -> Ending:
+    seconds = _seconds(timeout)
+    ended = _look(run_id, connect=False)
+    if not ended:
+        with _watcher.watching(run_id) as future, suppress(TimeoutError):
+            return future.result(seconds)
+        ended = _look(run_id, connect=True)
+    return _ending(ended, run_id, seconds)
+
+
+async def wait_async(run_id: int, timeout: Timeout) -> Ending:
+    seconds = _seconds(timeout)
+    ended = await sync_to_async(_look)(run_id, connect=False)
+    if not ended:
+        with _watcher.watching(run_id) as future, suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+        ended = await sync_to_async(_look)(run_id, connect=True)
+    return _ending(ended, run_id, seconds)
+
+
+def _seconds(timeout: Timeout) -> float | None:
+    try:
+        return None if timeout is None else max(0.0, to_seconds(timeout, signed=True))
+    except ValueError as error:
+        raise ValueError(f"timeout {error}, not {timeout!r}.") from None
+
+
+def _ending(ended: dict[int, Ending], run_id: int, seconds: float | None) -> Ending:
+    if not ended:
+        raise TimeoutError(
+            f"Workflow run {run_id} did not end within {seconds:g} s. `manage.py queuety status {run_id}` says why."
+        )
+    return ended[run_id]
+
+
+def _look(run_id: int, *, connect: bool) -> dict[int, Ending]:
+    """Check on the caller's own connection. A hundred waiting threads should not open a hundred."""
+    session = db.borrow()
+    if session.connection.connection is None and not connect:
+        return {}
+    try:
+        ended = _read_ended(session, [run_id])
+    except Error as error:
+        if session.in_transaction or not (session.is_outage(error) or session.is_contention(error)):
+            raise
+        session.close()
+        return {}
+    if not ended and session.in_transaction:
+        raise QueuetyError(
+            "Cannot wait for a run inside a transaction: workers do not see what it has not committed. "
+            "Wait after the commit; in a test, call django_queuety.testing.drain() first."
+        )
+    return ended
+
+
+def _read_ended(session: db.Session, run_ids: Iterable[int]) -> dict[int, Ending]:
+    ended: dict[int, Ending] = dict.fromkeys(run_ids)
+    for run_id, *values in session.query(_READ, ids=list(ended)):
+        if values[0] in LIVE:
+            del ended[run_id]
+        else:
+            fields = ended[run_id] = dict(zip((*_FIELDS, "stored_state"), values, strict=True))
+            fields["finished_at"] = session.from_column(fields["finished_at"])
+    return ended
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._waiters: dict[int, set[Future[Ending]]] = {}
+        self._unchecked: set[int] = set()
+        self._bell: socket.socket | None = None  # Set while the thread runs.
+
+    @contextmanager
+    def watching(self, run_id: int) -> Iterator[Future[Ending]]:
+        future: Future[Ending] = Future()
+        with self._lock:
+            if self._bell is None:
+                self._bell, ear = socket.socketpair()
+                threading.Thread(target=self._run, args=(self._bell, ear), name="queuety-wait", daemon=True).start()
+            if not self._unchecked:
+                self._bell.send(b"!")
+            self._waiters.setdefault(run_id, set()).add(future)
+            self._unchecked.add(run_id)
+        try:
+            yield future
+        finally:
+            with self._lock:
+                self._waiters[run_id].discard(future)
+                if not self._waiters[run_id]:
+                    del self._waiters[run_id]
+
+    def _run(self, bell: socket.socket, ear: socket.socket) -> None:
+        with bell, ear:
+            while self._bell is bell:
+                try:
+                    with closing(db.open_session()) as session, selectors.DefaultSelector() as selector:
+                        self._serve(session, selector, ear)
+                except Exception as error:
+                    logger.warning("Cannot check on the awaited runs, and will try again: %s", error)
+                    time.sleep(0.5)
+                    self._retire()
+
+    def _serve(self, session: db.Session, selector: selectors.BaseSelector, ear: socket.socket) -> None:
+        selector.register(ear, selectors.EVENT_READ)
+        descriptor = session.listen(ENDED_CHANNEL)
+        if descriptor is not None:
+            selector.register(descriptor, selectors.EVENT_READ)
+        interval = session.poll_interval if descriptor is not None else min(session.poll_interval, 0.1)
+        next_poll, last_needed = 0.0, time.monotonic()
+        while time.monotonic() < last_needed + _IDLE_SECONDS or not self._retire():
+            hints = session.notifications()
+            now = time.monotonic()
+            with self._lock:
+                wanted, self._unchecked = self._unchecked, set()
+                if now >= next_poll or "" in hints:
+                    wanted, next_poll = set(self._waiters), now + interval
+                elif hints:
+                    wanted |= {run_id for hint in hints for run_id in _ids(hint) if run_id in self._waiters}
+                if self._waiters:
+                    last_needed = now
+            if wanted:
+                self._deliver(_read_ended(session, wanted))
+            elif any(key.fileobj is ear for key, _ in selector.select(min(next_poll - now, _IDLE_SECONDS))):
+                ear.recv(4096)
+
+    def _deliver(self, ended: dict[int, Ending]) -> None:
+        with self._lock:
+            due = [(future, ending) for run_id, ending in ended.items() for future in self._waiters.get(run_id, ())]
+        for future, ending in due:
+            with suppress(InvalidStateError):  # Its waiter gave up, or has yet to take an earlier delivery.
+                future.set_result(ending)
+
+    def _retire(self) -> bool:
+        with self._lock:
+            if not self._waiters:
+                self._bell, self._unchecked = None, set()
+            return self._bell is None
+
+
+def _ids(hint: str) -> Iterator[int]:
+    return map(int, filter(str.isdecimal, hint.split(",")))
+
+
+_watcher = _Watcher()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_watcher.reset)

@@ -1,0 +1,70 @@
+"""One attempt, as its handler and its process see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from django_queuety.engine.messages import LeaseKey
+from django_queuety.runner.work import Work
+from django_queuety.units import monotonic_us, to_us
+
+
+@dataclass(eq=False)
+class Lease:
+    """Jobs that were claimed together."""
+
+    work: Work
+    token: int
+    start_by_us: float = float("inf")  # Those that have not started by then are handed back.
+    revoked: bool = False  # Their results would be refused.
+    key: LeaseKey = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = self.work.task.step_id, self.token
+
+    def recall(self, *, revoke: bool) -> None:
+        self.start_by_us = 0
+        self.revoked = self.revoked or revoke
+
+
+class RunningJob:
+    __slots__ = ("attempt", "index", "item", "lease", "on_start", "overdue", "plan", "started_us")
+
+    def __init__(self, lease: Lease, index: int, item: str, attempt: int) -> None:
+        self.lease = lease
+        self.index = index
+        self.item = item
+        self.attempt = attempt
+        self.plan = lease.work.task.plan.handler(index)
+        self.started_us = 0
+        self.overdue = False
+        self.on_start: Callable[[int], object] | None = None
+
+    def start(self) -> bool:
+        """Start the timeout's clock. False if it is too late to call the handler."""
+        now = monotonic_us()
+        if now > self.lease.start_by_us:
+            return False
+        self.started_us = now
+        if self.on_start:
+            self.on_start(now)
+        return True
+
+    def has_timed_out(self, now: int) -> bool:
+        timeout = self.plan.options.timeout
+        return self.overdue or (timeout is not None and 0 < self.started_us < now - to_us(timeout))
+
+    @property
+    def workflow_id(self) -> int:
+        return self.lease.work.task.workflow_id
+
+    @property
+    def step(self) -> str:
+        return self.lease.work.task.name
+
+    @property
+    def cancelled(self) -> bool:
+        return self.lease.revoked or self.has_timed_out(monotonic_us())
+
+    @property
+    def idempotency_key(self) -> str:
+        return f"{self.lease.work.task.key}-{self.index}"

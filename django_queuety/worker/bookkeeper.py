@@ -1,0 +1,172 @@
+"""The coordinator's dealings with the database, and when each is due."""
+
+import logging
+import selectors
+
+from django.db import Error
+
+from django_queuety import conf, db
+from django_queuety.engine import presence
+from django_queuety.engine.messages import Outcome, Reports
+from django_queuety.engine.tick import Engine, Tick
+from django_queuety.text import printable
+from django_queuety.units import SECOND, monotonic_us, to_us
+from django_queuety.vocabulary import WORK_CHANNEL, WORK_STOPPED
+from django_queuety.worker.capacity import Capacity
+from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.log import TickLog
+from django_queuety.worker.process import Flight
+from django_queuety.worker.supervisor import Supervisor
+
+logger = logging.getLogger("django_queuety")
+
+_WATCH_US = SECOND // 4  # How often it asks whether its jobs are still wanted, notifications aside.
+_LINGER_US = 2_000
+_UNHEARD_POLL_US = SECOND // 10  # Behind a pooler, where no notification arrives.
+_CONTENDED_US = 50_000
+_MOST_BACKOFF_US = 2 * SECOND
+
+
+class Bookkeeper:
+    def __init__(self, config: WorkerConfig, identity: presence.Identity, selector: selectors.BaseSelector) -> None:
+        self.supervisor = Supervisor(config, selector, self._take_outcomes)
+        self.stopping = False
+        self.idle = False  # Its last tick found nothing to claim.
+        self.reports: Reports = {}
+        self.log = TickLog()
+        self.session = db.open_session()
+        self._identity = identity
+        self._selector = selector
+        self._capacity = Capacity(config, self.supervisor)
+        self._engine = Engine(self.session, identity.id, self._capacity)
+        self._timeout_us = to_us(conf.get().WORKER_TIMEOUT)
+
+        self._connected = False
+        self._descriptor: int | None = None
+        self._backoff_us = 0
+        self._resume_us = 0
+        self._tick_us = self._beat_us = self._watch_us = 0  # When each is next due.
+        self._last_beat_us = self._beating_since_us = 0
+        self._wait_for: int | None = None
+        self._stuck: dict[int, int] = {}  # Steps not worth waiting for, and until when.
+
+    def due_us(self) -> int:
+        watch = self._watch_us if any(self.supervisor.flights()) else self._beat_us
+        return max(self._resume_us, min(self._tick_us, self._beat_us, watch))
+
+    def hurry(self) -> None:
+        self._tick_us = self._beat_us = 0
+
+    def work(self) -> None:
+        """Do what is due. After a fault it keeps its results, and tries again later."""
+        if monotonic_us() < self._resume_us:
+            return
+        try:
+            self._work()
+        except db.Busy:
+            if self._wait_for is not None:
+                self._stuck[self._wait_for], self._wait_for = monotonic_us() + 2 * SECOND, None
+        except Error as error:
+            if not self._backoff_us:
+                logger.warning("Lost the database, and will keep trying: %s", printable(" ".join(str(error).split())))
+            self.disconnect()
+            self._backoff_us = min(max(2 * self._backoff_us, SECOND // 20), _MOST_BACKOFF_US)
+            self._resume_us = monotonic_us() + self._backoff_us
+        else:
+            if self._backoff_us:
+                logger.info("The database is back.")
+                self._backoff_us = 0
+
+    def disconnect(self) -> None:
+        if self._descriptor is not None:
+            self._selector.unregister(self._descriptor)
+        self._connected, self._descriptor = False, None
+        self.session.close()
+
+    def _work(self) -> None:
+        if not self._connected:
+            self._descriptor, self._connected = self.session.listen(WORK_CHANNEL), True
+            if self._descriptor is not None:
+                self._selector.register(self._descriptor, selectors.EVENT_READ)
+            self.hurry()
+        self._hear()
+        if monotonic_us() >= self._beat_us:
+            self._beat()
+        if self.supervisor.gained_room or monotonic_us() >= self._tick_us:
+            self._tick()
+        if monotonic_us() >= self._watch_us:
+            if steps := {flight.key[0] for flight in self.supervisor.flights()}:
+                self.supervisor.apply(presence.view_steps(self.session, steps), self._identity.id)
+            self._watch_us = monotonic_us() + _WATCH_US
+        self.supervisor.send()
+        self._hear()  # Notifications that came with an answer will not wake the selector.
+
+    def _hear(self) -> None:
+        for hint in self.session.notifications() if self._descriptor is not None else ():
+            if hint == WORK_STOPPED:
+                self._watch_us = 0
+            else:
+                self._tick_us = 0
+
+    def _beat(self) -> None:
+        flights = list(self.supervisor.flights())
+        running = sum(len(flight.pending) for flight in flights)
+        presence.beat(self.session, self._identity, running=running, stopping=self.stopping)
+        now = monotonic_us()
+        if not self._last_beat_us or now - self._last_beat_us > self._timeout_us // 2:
+            self._beating_since_us = now
+        self._last_beat_us = now
+        # An outage silences everyone, so only a worker that was heard all along may judge the others.
+        judge = now - self._beating_since_us >= self._timeout_us
+        in_hand = {flight.key for flight in flights} | self.reports.keys()
+        if strays := presence.find_strays(self.session, self._identity.id, in_hand, judge_others=judge):
+            self.reports |= strays
+            self._tick_us = 0
+        self._beat_us = now + self._timeout_us // 6
+        self._stuck = {step: until for step, until in self._stuck.items() if until > now}
+        self._engine.cache.trim()
+        self.log.summarise()
+
+    def _take_outcomes(self, flight: Flight, outcomes: list[Outcome]) -> None:
+        if not outcomes:
+            return
+        self._capacity.observe(flight, outcomes)
+        self.reports.setdefault(flight.key, []).extend(outcomes)
+        # One transaction for a batch is far cheaper than one for each result, so wait if more are about to come.
+        step_id, plan = flight.key[0], flight.task.plan
+        more = self._capacity.is_brief(plan) and any(other.key[0] == step_id for other in self.supervisor.flights())
+        self._tick_us = min(self._tick_us, monotonic_us() + _LINGER_US if more else 0)
+
+    def _tick(self) -> None:
+        present = {flight.key[0] for flight in self.supervisor.flights()}
+        tick = self._engine.tick(self.reports, self._wait_for)
+        self.reports = tick.unrecorded
+        self.supervisor.gained_room, self.idle = False, not tick.claims
+        now = monotonic_us()
+        self._plan_next(tick, now)
+        self.supervisor.apply(tick.views, self._identity.id)
+        for claim in tick.claims:
+            plan = claim.task.plan
+            deadline = None if claim.deadline_in_us is None else now + claim.deadline_in_us
+            flight = Flight(claim.task, claim.key, plan.pool, self._capacity.weight(plan), deadline, set())
+            urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
+            self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
+        self.supervisor.send()
+        for setback in tick.setbacks:
+            if setback.step.unimportable_us is not None and not setback.final:
+                self._capacity.shun(setback.step.plan)
+        self.log.write(tick)
+        self._engine.cache.trim()
+
+    def _plan_next(self, tick: Tick, now: int) -> None:
+        poll = to_us(self.session.poll_interval)
+        if self._descriptor is None and conf.get().POLL_INTERVAL is None:
+            poll = min(poll, _UNHEARD_POLL_US)
+        delay = min(poll, poll if tick.wake_in_us is None else tick.wake_in_us)
+        self._wait_for = None
+        if tick.contended is not None:
+            if self._stuck.get(tick.contended, 0) > now:
+                delay = min(delay, _CONTENDED_US)
+            else:
+                self._wait_for, delay = tick.contended, 0
+        self._tick_us = 0 if tick.again else now + delay

@@ -1,0 +1,158 @@
+"""A process that runs handlers. Its main thread only listens to the coordinator."""
+
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import django
+from django.conf import settings
+
+from django_queuety.engine.messages import Branch, End, LeaseKey, Outcome, Reports, Task
+from django_queuety.runner import Lease, RunningJob, Work
+from django_queuety.runner.failures import timed_out
+from django_queuety.units import monotonic_us
+from django_queuety.vocabulary import Pool
+from django_queuety.worker import connections, log
+from django_queuety.worker.channel import Channel, Message
+from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.janitor import kill_tree
+from django_queuety.worker.pools import AsyncPool, ThreadPool
+from django_queuety.worker.slots import JobKey, Slots
+
+_BATCH_SECONDS = 0.004  # How long results gather while more jobs wait in line.
+_PULSE_SECONDS = 0.2
+_STALL_US = 700_000
+
+
+def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database_names: dict[str, Any]) -> NoReturn:
+    if hasattr(os, "setsid"):
+        os.setsid()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # Only the coordinator decides when a child stops. Not SIG_IGN, which subprocesses would inherit.
+        signal.signal(number, lambda *_: None)
+    status = 0
+    try:
+        for alias, name in database_names.items():
+            settings.DATABASES[alias]["NAME"] = name  # A test runner changes them after the settings are read.
+        django.setup()
+        connections.tune()
+        log.configure(config.verbosity)
+        Child(Channel(connection), slots, config).serve()
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    if not status:
+        kill_tree(os.getpid())
+    os._exit(status)
+
+
+class Child:
+    def __init__(self, channel: Channel, slots: Slots, config: WorkerConfig) -> None:
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._results: deque[tuple[LeaseKey, Outcome]] = deque()
+        self._works: dict[tuple[int, int], Work] = {}
+        self._leases: WeakValueDictionary[LeaseKey, Lease] = WeakValueDictionary()
+        self._pulse_us = monotonic_us()
+        self._stalled_us = 0  # When the process last came out of a freeze.
+
+        unused = iter(slots.split())
+        shares = {pool: [next(unused) for _ in range(count)] for pool, count in config.slots.items()}
+        events = AsyncPool(shares.pop(Pool.ASYNC), config.lanes, self)
+        self._pools: dict[str, AsyncPool | ThreadPool] = {Pool.ASYNC: events}
+        self._pools |= {pool: ThreadPool(pool, share, self) for pool, share in shares.items()}
+        self._loop = events.loop
+        self._loop.call_soon_threadsafe(self._pulse)
+
+    def serve(self) -> None:
+        """Returns when the coordinator has closed the channel, or died."""
+        selector = selectors.DefaultSelector()
+        selector.register(self._channel.socket, selectors.EVENT_READ)
+        self._send(("ready",))
+        while True:
+            # Lines first: a thread adds its result before it takes the next job, so one of the two is seen.
+            busy = any(pool.line for pool in self._pools.values()) or self._results
+            if selector.select(_BATCH_SECONDS if busy else None):
+                messages = self._channel.receive()
+                if messages is None:
+                    return
+                for verb, *arguments in messages:
+                    getattr(self, f"_on_{verb}")(*arguments)
+            if busy:
+                for pool in self._pools.values():
+                    for job in pool.line.take_stale():
+                        self.add(job, (job.index, End.RETURNED, None, 0, 0))
+                self.flush()
+
+    def add(self, job: RunningJob, outcome: Outcome) -> None:
+        if outcome[1] == End.FAILED and job.has_timed_out(outcome[4]):
+            outcome = (outcome[0], self._blame(job), *outcome[2:])
+        self._results.append((job.lease.key, outcome))
+
+    def flush(self) -> None:
+        if self._results:
+            with self._sending:
+                reports: Reports = defaultdict(list)
+                for _ in range(len(self._results)):
+                    key, outcome = self._results.popleft()
+                    reports[key].append(outcome)
+                if reports:
+                    self._channel.send(("results", reports))
+
+    def _send(self, message: Message) -> None:
+        with self._sending:
+            self._channel.send(message)
+
+    def _pulse(self) -> None:
+        now = monotonic_us()
+        if now - self._pulse_us > _STALL_US:
+            self._stalled_us = now
+        self._pulse_us = now
+        self._loop.call_later(_PULSE_SECONDS, self._pulse)
+
+    def _blame(self, job: RunningJob) -> End:
+        """A job that timed out in a process that froze meanwhile may be innocent."""
+        stalled = self._stalled_us > job.started_us or monotonic_us() - self._pulse_us > _STALL_US
+        return End.FROZEN if stalled else End.FAILED
+
+    def _on_task(self, task: Task) -> None:
+        self._works[task.identity] = Work(task)
+
+    def _on_forget(self, identities: list[tuple[int, int]]) -> None:
+        for identity in identities:
+            del self._works[identity]
+
+    def _on_run(
+        self, identity: tuple[int, int], token: int, branches: list[Branch], start_by: int, urgent: bool
+    ) -> None:
+        lease = Lease(self._works[identity], token, start_by)
+        self._leases[lease.key] = lease
+        jobs = [RunningJob(lease, *branch) for branch in branches]
+        self._pools[lease.work.task.plan.pool].submit(jobs, urgent=urgent)
+
+    def _on_recall(self, key: LeaseKey, revoke: bool) -> None:
+        if lease := self._leases.get(key):
+            lease.recall(revoke=revoke)
+            if revoke:
+                self._pools[lease.work.task.plan.pool].revoke(lease)
+
+    def _on_retire(self) -> None:
+        for pool in self._pools.values():
+            pool.retire()
+
+    def _on_interrupt(self, key: JobKey, pool: str) -> None:
+        def reply(job: RunningJob | None, stack: str) -> None:
+            self._send(("interrupted", key, job and (self._blame(job), timed_out(job.plan, stack))))
+
+        self._pools[pool].interrupt(key, reply)

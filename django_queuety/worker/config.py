@@ -1,0 +1,30 @@
+from dataclasses import dataclass
+
+from django_queuety.vocabulary import Pool
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    processes: int = 2
+    threads: int = 8
+    async_slots: int = 100
+    queues: tuple[str, ...] = ()
+    burst: bool = False
+    grace: float = 25.0
+    max_jobs: int | None = None
+    max_memory_mb: int | None = None
+    verbosity: int = 1
+
+    @property
+    def slots(self) -> dict[str, int]:
+        """In each process. Signals have threads of their own, so that a slow receiver holds up no run."""
+        return {
+            Pool.THREAD.value: self.threads,
+            Pool.ASYNC.value: self.async_slots,
+            Pool.SIGNAL.value: max(2, self.threads // 2),
+        }
+
+    @property
+    def lanes(self) -> int:
+        """The threads in each process on which async handlers' ORM calls run."""
+        return max(1, self.threads // 4)

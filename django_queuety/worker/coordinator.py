@@ -1,0 +1,174 @@
+"""A worker's life: start, the loop, and the ways to stop."""
+
+import logging
+import os
+import secrets
+import selectors
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from django.db import Error
+
+from django_queuety.engine import presence
+from django_queuety.units import SECOND, monotonic_us, to_us
+from django_queuety.vocabulary import Pool
+from django_queuety.worker import connections, log, timeouts
+from django_queuety.worker.bookkeeper import Bookkeeper
+from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.janitor import kill_tree
+from django_queuety.worker.process import ChildProcess
+
+logger = logging.getLogger("django_queuety")
+
+_NAP_US = SECOND // 4
+_TIMED_NAP_US = SECOND // 50  # While a job has a timeout.
+_LAST_WORDS_SECONDS = 5.0  # For handing jobs back once the grace is over.
+_HURRIED_SECONDS = 1.5
+
+
+class Coordinator:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._identity = presence.Identity(
+            secrets.randbits(48),
+            socket.gethostname()[:255],
+            os.getpid(),
+            config.queues,
+            config.processes,
+            config.threads,
+            config.async_slots,
+        )
+        # Selectors with kernel state wake a millisecond late, and cannot forget a descriptor that was closed.
+        self._selector = selectors.SelectSelector()
+        self._bell, self._ear = socket.socketpair()
+        self._kill_at_us: int | None = None  # Set once it has been told to stop.
+        self._exit_timers: list[threading.Timer] = []
+
+    def run(self) -> None:
+        log.configure(self._config.verbosity)
+        connections.tune()
+        self._selector.register(self._ear, selectors.EVENT_READ)
+        self._books = books = Bookkeeper(self._config, self._identity, self._selector)
+        with self._bell, self._ear, self._selector, self._catching_signals():
+            try:
+                self._loop()
+            finally:
+                books.supervisor.kill_all()
+                books.supervisor.dismiss_janitor()
+                if not books.reports:
+                    with suppress(Error):
+                        presence.leave(books.session, self._identity.id)
+                books.disconnect()
+                books.log.summarise(everything=True)
+                for timer in self._exit_timers:
+                    timer.cancel()
+        logger.info("Worker stopped.")
+
+    def _loop(self) -> None:
+        books, supervisor = self._books, self._books.supervisor
+        announced = False
+        while True:
+            if self._kill_at_us is not None:
+                self._wind_down(self._kill_at_us)
+            supervisor.tend()
+            books.work()
+            if books.stopping and not supervisor.children:
+                if not books.reports:
+                    return
+                if monotonic_us() > (self._kill_at_us or 0) + to_us(_LAST_WORDS_SECONDS):
+                    logger.warning("Cannot record the last results. Other workers will run those jobs again.")
+                    return
+            if supervisor.started and not announced:
+                announced = True
+                self._announce()
+            if self._config.burst and announced and self._kill_at_us is None and self._is_drained():
+                self._kill_at_us = monotonic_us() + to_us(self._config.grace)
+                continue
+            self._wait()
+
+    def _wait(self) -> None:
+        supervisor = self._books.supervisor
+        nap = _TIMED_NAP_US if self._books.stopping or any(map(timeouts.is_timed, supervisor.flights())) else _NAP_US
+        timeout = max(0, min(nap, self._books.due_us() - monotonic_us())) / SECOND
+        # Take all that the children have sent, so that one transaction records it.
+        for _ in range(64):
+            heard = False
+            for key, _ in self._selector.select(timeout):
+                if isinstance(key.data, ChildProcess):
+                    supervisor.hear(key.data)
+                    heard = True
+                elif key.fileobj is self._ear:
+                    self._ear.recv(64)
+            if not heard:
+                return
+            timeout = 0
+
+    def _announce(self) -> None:
+        config = self._config
+        handlers = config.processes * (config.threads + config.lanes)
+        receivers = config.processes * config.slots[Pool.SIGNAL]
+        logger.info(
+            "Worker ready: %d processes with %d threads and %d async slots each, on %s. "
+            "It opens at most %d database connections: %d for handlers, %d for signal receivers and 1 of its own.",
+            config.processes,
+            config.threads,
+            config.async_slots,
+            f"queues {', '.join(config.queues)}" if config.queues else "all queues",
+            handlers + receivers + 1,
+            handlers,
+            receivers,
+        )
+
+    def _is_drained(self) -> bool:
+        books = self._books
+        if not books.idle or books.reports or any(not flight.revoked for flight in books.supervisor.flights()):
+            return False
+        books.idle = False  # Ask once for each tick.
+        with suppress(Error):
+            return not presence.has_work(books.session, self._config.queues)
+        return False
+
+    def _wind_down(self, kill_at_us: int) -> None:
+        books = self._books
+        if not books.stopping:
+            books.stopping = True
+            books.supervisor.close()
+            books.hurry()
+            if any(books.supervisor.flights()):
+                logger.info(
+                    "Stopping. Running jobs have %g s to finish; a second signal stops them now.", self._config.grace
+                )
+        if monotonic_us() >= kill_at_us:
+            books.supervisor.kill_all()
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        names = ("SIGINT", "SIGTERM", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
+        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        first = self._kill_at_us is None
+        self._kill_at_us = monotonic_us() + (to_us(self._config.grace) if first else 0)
+        # The loop may be stuck on a database that does not answer.
+        timer = threading.Timer(
+            self._config.grace + 2 * _LAST_WORDS_SECONDS if first else _HURRIED_SECONDS, self._abort
+        )
+        timer.daemon = True
+        timer.start()
+        self._exit_timers.append(timer)
+        self._bell.send(b"!")
+
+    def _abort(self) -> None:
+        for child in list(self._books.supervisor.children):
+            kill_tree(child.pid)
+        logger.warning("The database does not answer. Other workers will run this one's jobs again.")
+        os._exit(0)

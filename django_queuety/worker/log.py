@@ -1,0 +1,76 @@
+"""A worker's log: a line for each run and each distinct failure, never one for each branch."""
+
+import logging
+from dataclasses import dataclass
+
+from django_queuety.engine.changes import Setback
+from django_queuety.engine.tick import Tick
+from django_queuety.text import printable
+from django_queuety.units import SECOND, monotonic_us
+from django_queuety.vocabulary import RunStatus
+
+logger = logging.getLogger("django_queuety")
+
+_QUIET_US = 30 * SECOND  # For this long after a failure is logged, more like it are only counted.
+
+
+def configure(verbosity: int) -> None:
+    """Log to standard error, unless the project's LOGGING already takes these records."""
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.WARNING if verbosity == 0 else logging.INFO if verbosity == 1 else logging.DEBUG)
+
+
+@dataclass(slots=True)
+class _Repeats:
+    until_us: int
+    count: int = 0
+
+
+class TickLog:
+    def __init__(self) -> None:
+        self._repeats: dict[tuple[str, str, str], _Repeats] = {}
+
+    def write(self, tick: Tick) -> None:
+        for setback in tick.setbacks:
+            self._write_setback(setback)
+        for run in tick.ended_runs:
+            if run.status == RunStatus.FAILED:
+                logger.error("Run %s (%s) failed. %s", run.id, run.name, printable(str(run.extra["error"])))
+            else:
+                logger.info("Run %s (%s) completed.", run.id, run.name)
+        for claim in tick.claims if logger.isEnabledFor(logging.DEBUG) else ():
+            logger.debug("Claimed %d of run %s, step %s.", len(claim.branches), claim.task.workflow_id, claim.task.name)
+
+    def summarise(self, *, everything: bool = False) -> None:
+        now = monotonic_us()
+        for key, repeats in list(self._repeats.items()):
+            if everything or repeats.until_us < now:
+                del self._repeats[key]
+                if repeats.count:
+                    step, error_type, place = map(printable, key)
+                    where = f" at {place}" if place else ""
+                    logger.warning(
+                        "%s more attempts of step %s ended in %s%s.", f"{repeats.count:,}", step, error_type, where
+                    )
+
+    def _write_setback(self, setback: Setback) -> None:
+        step, failure = setback.step, setback.failure
+        key = step.name, failure.error_type, failure.place
+        if key in self._repeats:
+            self._repeats[key].count += 1
+            return
+        self._repeats[key] = _Repeats(monotonic_us() + _QUIET_US)
+        logger.warning(
+            "Run %s (%s), step %s, branch %s %s: %s%s",
+            step.run.id,
+            step.run.name,
+            step.name,
+            setback.branch,
+            "failed for good" if setback.final else "will run again",
+            printable(f"{failure.error_type}: {failure.message}"),
+            printable(f"\n{failure.traceback}".rstrip(), multiline=True).replace("\n", "\n    "),
+        )

@@ -1,0 +1,147 @@
+"""The coordinator's handle on one child."""
+
+import multiprocessing
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+from django.db import connections
+
+from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Task
+from django_queuety.units import SECOND
+from django_queuety.worker import child
+from django_queuety.worker.channel import Channel, Message
+from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.janitor import kill_group, kill_tree
+from django_queuety.worker.slots import JobKey, Slots
+
+# A claimed job that has not started by then is handed back. So nothing is hoarded, and nothing starts
+# long after a pause or a cancel that the worker has not heard of.
+_START_WITHIN_US = SECOND // 2
+_PACED_START_WITHIN_US = SECOND // 10  # Under a rate limit, a late start would make a burst.
+_FORGET_AFTER_US = 60 * SECOND
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """The jobs of one lease that one child has, or that wait for a child of their own."""
+
+    task: Task
+    key: LeaseKey
+    pool: str
+    weight: float  # The share of a slot that each job stands for.
+    deadline_us: int | None
+    pending: set[int]
+    recalled: bool = False
+    revoked: bool = False
+
+    def part(self, branches: list[Branch]) -> "Flight":
+        return replace(self, pending={branch[0] for branch in branches})
+
+
+@dataclass(slots=True)
+class Overdue:
+    """A job that the child has been told to stop."""
+
+    asked_us: int
+    verdict: tuple[End, Failure] | None = None  # The child's answer.
+
+
+class ChildProcess:
+    def __init__(self, config: WorkerConfig, *, solo: bool, now: int) -> None:
+        self.solo = solo  # It runs one suspect at a time.
+        self.ready = False
+        self.retiring = False  # It gets no more jobs, and is stopped once it has none.
+        self.kill_at_us: int | None = None  # It has a job that only killing can stop.
+        self.jobs_left = config.max_jobs
+        self.active_us = now
+        self.used = False  # It has finished a job, so replacing it makes progress.
+        self.flights: dict[LeaseKey, Flight] = {}
+        self.overdue: dict[JobKey, Overdue] = {}
+        self.outbox: list[Message] = []
+        self._tasks: dict[tuple[int, int], int] = {}  # Those that it knows, and when each was last used.
+
+        self.slots = Slots(sum(config.slots.values()))
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self.channel = Channel(ours)
+        names = {wrapper.alias: wrapper.settings_dict["NAME"] for wrapper in connections.all()}
+        # Spawned, never forked: a fork would share the parent's connections.
+        self._process = multiprocessing.get_context("spawn").Process(
+            target=child.main, args=(theirs, self.slots, config, names), name="queuety-child"
+        )
+        with theirs:
+            self._process.start()
+        self.pid: int = self._process.pid or 0
+
+    @property
+    def serving(self) -> bool:
+        return self.ready and not self.retiring and not self.solo
+
+    def load(self, pool: str) -> float:
+        return sum(len(flight.pending) * flight.weight for flight in self.flights.values() if flight.pool == pool)
+
+    def jobs(self) -> Iterator[JobKey]:
+        return ((key, index) for key, flight in self.flights.items() for index in flight.pending)
+
+    def give(self, flight: Flight, branches: list[Branch], now: int, *, urgent: bool) -> None:
+        task = flight.task
+        if task.identity not in self._tasks:
+            self.outbox.append(("task", task))
+        self._tasks[task.identity] = self.active_us = now
+        interval = task.plan.options.interval_us
+        within = min(max(_PACED_START_WITHIN_US, interval // 2), _START_WITHIN_US) if interval else _START_WITHIN_US
+        self.outbox.append(("run", task.identity, flight.key[1], branches, now + within, urgent))
+        self.flights[flight.key] = flight.part(branches)
+        if self.jobs_left is not None:
+            self.jobs_left -= len(branches)
+
+    def recall(self, flight: Flight, *, revoke: bool) -> None:
+        if (flight.recalled, flight.revoked) < (True, revoke):
+            flight.recalled, flight.revoked = True, revoke
+            self.outbox.append(("recall", flight.key, revoke))
+
+    def forget(self, ended: set[int], now: int) -> None:
+        """Let the child drop the states of steps that have ended or that it has not seen for a while."""
+        stale = [key for key, used in self._tasks.items() if key[0] in ended or now - used > _FORGET_AFTER_US]
+        for key in stale:
+            del self._tasks[key]
+        if stale:
+            self.outbox.append(("forget", stale))
+
+    def send(self) -> None:
+        if self.outbox:
+            self.channel.send(*self.outbox)
+            self.outbox = []
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def memory_mb(self) -> float:
+        with suppress(psutil.Error):
+            return float(psutil.Process(self.pid).memory_info().rss / 2**20)
+        return 0
+
+    def has_subprocesses(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(psutil.Process(self.pid).children())
+        return False
+
+    def stop(self, patience: float = 0) -> str:
+        """End it and all it started, after `patience` seconds in which it may exit by itself. Says how it ended."""
+        if patience:
+            with suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_WR)
+            self._process.join(patience)
+        if self._process.is_alive():
+            kill_tree(self.pid)
+        else:
+            kill_group(self.pid)
+        self._process.join(5)
+        code = self._process.exitcode or 0
+        with suppress(ValueError):
+            return f"was killed by {signal.Signals(-code).name}"
+        return f"exited with status {code}"

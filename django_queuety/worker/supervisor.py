@@ -1,0 +1,281 @@
+"""Keeping the children alive and fed, and accounting for every job that one was given."""
+
+import logging
+import math
+import selectors
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+
+from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, Reports, StepView
+from django_queuety.exceptions import QueuetyError
+from django_queuety.units import SECOND, monotonic_us, to_us
+from django_queuety.worker import janitor, timeouts
+from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.process import ChildProcess, Flight
+from django_queuety.worker.slots import JobKey
+
+logger = logging.getLogger("django_queuety")
+
+_ROUND_US = SECOND // 4
+_RESPAWN_US = SECOND  # After a child that died before it was ready.
+_SOLO_IDLE_US = 2 * SECOND
+
+
+class Supervisor:
+    def __init__(
+        self, config: WorkerConfig, selector: selectors.BaseSelector, report: Callable[[Flight, list[Outcome]], None]
+    ) -> None:
+        self.children: list[ChildProcess] = []
+        self.started = False  # Its first children have all become ready.
+        self.gained_room = False
+        self._config = config
+        self._selector = selector
+        self._report = report
+        self._suspects: deque[tuple[Flight, Branch]] = deque()  # Each waits for a process of its own.
+        self._closed = False
+        self._next_round_us = 0
+        self._spawn_after_us = 0
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-P", janitor.__file__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
+
+    def flights(self) -> Iterator[Flight]:
+        for child in self.children:
+            yield from child.flights.values()
+        for flight, _ in self._suspects:
+            yield flight
+
+    def place(self, flight: Flight, branches: list[Branch], *, isolated: bool, urgent: bool) -> None:
+        """Spread a claim over the children that have most room."""
+        if isolated:
+            self._suspects += [(flight.part([branch]), branch) for branch in branches]
+            return
+        now, weight = monotonic_us(), flight.weight
+        loads = {child: child.load(flight.pool) for child in self.children if child.serving}
+        for child in sorted(loads, key=loads.__getitem__, reverse=True):
+            # Level the loads, but never split less than one slot's worth.
+            level = (sum(loads.values()) + len(branches) * weight) / len(loads)
+            load = loads.pop(child)
+            count = math.floor((level - load) / weight + 0.5) if len(branches) * weight > 1 else 0
+            others = sum(math.inf if other.jobs_left is None else other.jobs_left for other in loads)
+            count = int(min(max(count, len(branches) - others, 0), len(branches), child.jobs_left or math.inf))
+            if count:
+                child.give(flight, branches[:count], now, urgent=urgent)
+                branches = branches[count:]
+                if child.jobs_left == 0:
+                    self._retire(child, f"it has been given {self._config.max_jobs:,} jobs", recall=False)
+        self._end(flight, [branch[0] for branch in branches], End.RETURNED)
+
+    def apply(self, views: Mapping[int, StepView], worker: int) -> None:
+        """Call back the jobs that may no longer start, and cancel those whose lease is gone."""
+        now, ended = monotonic_us(), {step_id for step_id, view in views.items() if view.ended}
+        for child in self.children:
+            for (step_id, token), flight in child.flights.items():
+                if (view := views.get(step_id)) and not view.allows(token, worker):
+                    child.recall(flight, revoke=view.owners.get(token) != worker)
+            child.forget(ended, now)
+        self._release_suspects(lambda key: key[0] in views and not views[key[0]].allows(key[1], worker))
+
+    def tend(self) -> None:
+        """Look after the children, and send them what has gathered."""
+        now = monotonic_us()
+        for child in list(self.children):
+            self._tend_child(child, now)
+        if now >= self._next_round_us:
+            self._next_round_us = now + _ROUND_US
+            for child in list(self.children):
+                self._inspect(child, now)
+        if not self._closed:
+            self._replenish(now)
+        self.send()
+
+    def send(self) -> None:
+        for child in self.children:
+            child.send()
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if child.channel.backlog else 0)
+            self._selector.modify(child.channel.socket, events, child)
+
+    def hear(self, child: ChildProcess) -> None:
+        """Its socket is ready."""
+        child.channel.flush()
+        if not self._read(child):
+            self._bury(child)
+
+    def close(self) -> None:
+        """Start nothing more."""
+        self._closed = True
+        self._release_suspects(lambda key: True)
+        for child in self.children:
+            self._retire(child)
+
+    def kill_all(self) -> None:
+        for child in list(self.children):
+            self._kill(child)
+
+    def dismiss_janitor(self) -> None:
+        self._janitor.communicate()
+
+    def _read(self, child: ChildProcess) -> bool:
+        messages = child.channel.receive()
+        for verb, *arguments in messages or ():
+            getattr(self, f"_on_{verb}")(child, *arguments)
+        return messages is not None
+
+    def _on_ready(self, child: ChildProcess) -> None:
+        child.ready = self.gained_room = True
+        self.started = self.started or all(other.ready for other in self.children)
+
+    def _on_results(self, child: ChildProcess, reports: Reports) -> None:
+        child.active_us = monotonic_us()
+        for key, outcomes in reports.items():
+            flight = child.flights[key]
+            child.used = child.used or any(outcome[3] for outcome in outcomes)
+            if child.overdue:
+                outcomes = [outcome for outcome in outcomes if not self._hold(child, (key, outcome[0]), outcome)]
+            flight.pending.difference_update([outcome[0] for outcome in outcomes])
+            if not flight.pending:
+                del child.flights[key]
+            self._report(flight, outcomes)
+
+    def _hold(self, child: ChildProcess, job: JobKey, outcome: Outcome) -> bool:
+        """An overdue job has not stopped while something that it started may still be running."""
+        if job not in child.overdue:
+            return False
+        if outcome[1] not in (End.FAILED, End.FROZEN) or not (child.kill_at_us or child.has_subprocesses()):
+            del child.overdue[job]
+            return False
+        child.overdue[job].verdict = child.overdue[job].verdict or (End(outcome[1]), outcome[2])
+        self._condemn(child)
+        return True
+
+    def _on_interrupted(self, child: ChildProcess, job: JobKey, verdict: tuple[End, Failure] | None) -> None:
+        if job in child.overdue and verdict:
+            child.overdue[job].verdict = verdict
+        elif job in child.overdue and not child.overdue[job].verdict:
+            del child.overdue[job]  # It ended just before; its result is on the way.
+
+    def _tend_child(self, child: ChildProcess, now: int) -> None:
+        timeouts.interrupt_overdue(child, now)
+        if timeouts.is_frozen(child, now):
+            logger.warning(
+                "Process %s does not answer, and is killed: a handler holds the GIL or blocks the loop.", child.pid
+            )
+            return self._kill(child, lambda how: timeouts.after_freeze(child))
+        if timeouts.must_be_killed(child, now):
+            self._condemn(child)
+        if child.kill_at_us and (now >= child.kill_at_us or all(job in child.overdue for job in child.jobs())):
+            return self._kill(child)
+        if child.retiring and not child.flights:
+            self._kill(child, patience=1 if child.ready else 0)
+        return None
+
+    def _inspect(self, child: ChildProcess, now: int) -> None:
+        """The checks that cost a system call."""
+        limit = self._config.max_memory_mb
+        if not child.is_alive():  # Its socket stays open if it forked first.
+            self._bury(child)
+        elif limit and child.used and (size := child.memory_mb()) > limit:
+            self._retire(child, f"it uses {size:.0f} MB")
+        elif child.solo and not child.flights and not self._suspects and now - child.active_us > _SOLO_IDLE_US:
+            self._retire(child)
+        else:
+            child.forget(set(), now)
+
+    def _replenish(self, now: int) -> None:
+        solos = [child for child in self.children if child.solo and not child.retiring]
+        for child in solos:
+            if self._suspects and child.ready and not child.flights:
+                flight, branch = self._suspects.popleft()
+                child.give(flight, [branch], now, urgent=True)
+        if now >= self._spawn_after_us:
+            regular = sum(not child.solo and not child.retiring for child in self.children)
+            wanted = len(self._suspects) - sum(not child.ready for child in solos)
+            for solo in [False] * (self._config.processes - regular) + [True] * min(
+                wanted, self._config.processes - len(solos)
+            ):
+                self._spawn(now, solo=solo)
+
+    def _spawn(self, now: int, *, solo: bool) -> None:
+        try:
+            child = ChildProcess(self._config, solo=solo, now=now)
+        except OSError as error:
+            self._failed_to_start(f"could not be started: {error}")
+            return
+        self._tell_janitor(f"+{child.pid}")
+        self._selector.register(child.channel.socket, selectors.EVENT_READ, child)
+        self.children.append(child)
+
+    def _failed_to_start(self, how: str) -> None:
+        if not self.started and not self._closed:
+            raise QueuetyError(f"A worker process {how} before it was ready.")
+        logger.error("A worker process %s before it was ready. Trying again.", how)
+        self._spawn_after_us = monotonic_us() + _RESPAWN_US
+
+    def _retire(self, child: ChildProcess, reason: str = "", *, recall: bool = True) -> None:
+        if reason and not child.retiring:
+            logger.info("Replacing process %s once its jobs have ended: %s.", child.pid, reason)
+        if recall:
+            for flight in child.flights.values():
+                child.recall(flight, revoke=flight.revoked)
+        if not child.retiring:
+            child.retiring = True
+            child.outbox.append(("retire",))
+
+    def _condemn(self, child: ChildProcess) -> None:
+        if child.kill_at_us is None:
+            child.kill_at_us = monotonic_us() + to_us(self._config.grace)
+            self._retire(child, "a job in it is overdue")
+
+    def _bury(self, child: ChildProcess) -> None:
+        """It died by itself. Only the jobs that it had started are suspects; if it had started none, all are."""
+
+        def blame(how: str) -> dict[JobKey, tuple[End, Failure]]:
+            if not child.ready:
+                self._failed_to_start(how)
+                return {}
+            jobs = set(child.jobs())
+            suspects = jobs & child.slots.taken().keys() or jobs
+            logger.warning("Process %s %s with %d running jobs. Starting another.", child.pid, how, len(suspects))
+            return dict.fromkeys(suspects, (End.CRASHED, Failure("WorkerLost", f"Its process {how}.")))
+
+        self._kill(child, blame, patience=0.1)
+
+    def _kill(
+        self,
+        child: ChildProcess,
+        blame: Callable[[str], dict[JobKey, tuple[End, Failure]]] | None = None,
+        patience: float = 0,
+    ) -> None:
+        """End a child. Its overdue jobs have timed out, and the blameless rest is handed back."""
+        how = child.stop(patience)
+        self._tell_janitor(f"-{child.pid}")
+        self._selector.unregister(child.channel.socket)
+        self.children.remove(child)
+        while child.channel.has_unread() and self._read(child):
+            pass
+        child.channel.socket.close()
+        ends = blame(how) if blame else {}
+        ends |= {job: entry.verdict for job, entry in child.overdue.items() if entry.verdict}
+        for key, flight in child.flights.items():
+            for index in sorted(flight.pending):
+                self._end(flight, [index], *ends.get((key, index), (End.RETURNED, None)))
+
+    def _release_suspects(self, unwanted: Callable[[LeaseKey], bool]) -> None:
+        for _ in range(len(self._suspects)):
+            flight, branch = self._suspects.popleft()
+            if unwanted(flight.key):
+                self._end(flight, [branch[0]], End.RETURNED)
+            else:
+                self._suspects.append((flight, branch))
+
+    def _end(self, flight: Flight, indexes: list[int], end: End, failure: Failure | None = None) -> None:
+        if indexes:
+            self._report(flight, [(index, end, failure, 0, 0) for index in indexes])
+
+    def _tell_janitor(self, line: str) -> None:
+        assert self._janitor.stdin is not None
+        with suppress(OSError):
+            self._janitor.stdin.write(f"{line}\n".encode())

@@ -2,6 +2,7 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -60,7 +61,8 @@ class Command(BaseCommand):
 
 
 def show_progress(run: Workflow, worker: LocalWorker | None) -> None:
-    with tqdm(desc="Indexing", unit=" pages") as bar:
+    # A log file keeps every redraw, so it gets few.
+    with tqdm(desc="Indexing", unit=" pages", mininterval=0.1 if sys.stderr.isatty() else 5) as bar:
         for _ in follow(run, worker):
             if step := run.steps.filter(name="index_pages").last():
                 bar.total = step.total

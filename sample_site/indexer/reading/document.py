@@ -51,7 +51,7 @@ class Document:
 
 def _read_html(markup: str) -> tuple[str, str]:
     soup = BeautifulSoup(markup, "lxml")
-    heading = soup.select_one("head title") or soup.h1
+    heading = (soup.head and soup.head.title) or soup.h1  # No CSS selector: they fail on Python 3.11.2.
     return heading.get_text() if heading else "", soup.body.get_text(" ") if soup.body else ""
 
 

@@ -1,0 +1,56 @@
+"""Everything that is said about one run."""
+
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from django_queuety.models import Step, Workflow
+from django_queuety.reports.failures import FailureGroup, failure_groups
+from django_queuety.reports.reasons import Reason
+from django_queuety.reports.retries import RetryPreview, retry_preview
+from django_queuety.reports.steps import StepSummary, summarise
+from django_queuety.reports.workers import live_fleet
+from django_queuety.vocabulary import StepKind
+
+MOST_STEPS = 20
+
+
+@dataclass(frozen=True)
+class RunReport:
+    run: Workflow
+    now_us: int
+    steps: list[StepSummary]  # The latest, oldest first, with reducers and `on_failure` jobs.
+    current: StepSummary
+    failures: list[FailureGroup]  # Those of the current step first.
+    retry: RetryPreview | None
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.current.reason
+
+    @property
+    def earlier_visits(self) -> int:
+        """Visits that are left out of `steps`."""
+        first = self.steps[0].step
+        return first.visit - (first.kind not in (StepKind.REDUCER, StepKind.ON_FAILURE))
+
+
+def light_runs() -> QuerySet[Workflow]:
+    """Runs without their state, which may be very large."""
+    return Workflow.objects.defer("stored_state")
+
+
+def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_STEPS) -> RunReport:
+    """`with_data` adds winners' items and outputs. Raises `Workflow.DoesNotExist` if the run was deleted meanwhile."""
+    # No later rows than the run as it was read knows of, so that the report is of one moment.
+    rows = Step.every.filter(workflow=run, number__lt=run.step_count).exclude(kind=StepKind.SIGNAL).defer("argument")
+    steps = list(rows.order_by("-number")[:most_steps])[::-1]
+    if steps and steps[0].number > run.current_number:  # Many retries, each with its `on_failure` job.
+        steps[:1] = rows.filter(number=run.current_number)
+    fleet = live_fleet()
+    summaries = summarise(run, steps, fleet, with_data=with_data)
+    for current in summaries:
+        if current.step.number == run.current_number:
+            groups = failure_groups([current.step, *(step for step in reversed(steps) if step != current.step)])
+            return RunReport(run, fleet.now_us, summaries, current, groups, retry_preview(run, current.step))
+    raise Workflow.DoesNotExist(f"Workflow run {run.pk} does not exist.")

@@ -1,0 +1,95 @@
+"""A summary of each step, for any number of steps at once."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from django.db.models import OuterRef, Q, Subquery
+
+from django_queuety import completion
+from django_queuety.definition import StepPlan
+from django_queuety.models import Job, Step, Workflow
+from django_queuety.reports import previews
+from django_queuety.reports.pace import Pace, average_pace, current_pace, elapsed_us
+from django_queuety.reports.previews import Preview
+from django_queuety.reports.reasons import Reason, why_waiting
+from django_queuety.reports.workers import Fleet
+from django_queuety.vocabulary import RunStatus, StepKind
+
+FAN_OUTS = (StepKind.FOR_EACH.value, StepKind.PARALLEL.value)
+_WINNER_SHOWN = 600
+
+
+@dataclass(frozen=True)
+class Winner:
+    job_id: int
+    index: int
+    item: Preview | None  # None unless users' data was asked for.
+    output: Preview | None
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    step: Step  # With the counts: total, succeeded, failed, superseded, running and waiting.
+    plan: StepPlan
+    elapsed_us: int
+    pace: Pace | None
+    winner: Winner | None
+    reason: Reason | None
+
+    @property
+    def is_fan_out(self) -> bool:
+        return self.step.kind in FAN_OUTS
+
+    @property
+    def tolerated(self) -> int:
+        return completion.tolerated(self.plan.options.max_failures, self.step.total)
+
+
+def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: bool) -> list[StepSummary]:
+    """`steps` are rows of `run`, of any kind but signals."""
+    winners, summaries, now = _winners(steps, with_data), [], fleet.now_us
+    for step in steps:
+        plan, pace = run.plan.step(step.position, step.kind), None
+        if step.kind in FAN_OUTS and step.number == run.current_number:
+            pace = None if run.status == RunStatus.PAUSED else current_pace(step, plan.needed, now)
+        elif step.kind in FAN_OUTS:
+            pace = average_pace(step, now)
+        reason = why_waiting(run, step, fleet)
+        summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winners.get(step.pk), reason))
+    return summaries
+
+
+def _winners(steps: Sequence[Step], with_data: bool) -> dict[int, Winner]:
+    won = {
+        step.job_ids[0] + step.winner_index: (step, step.winner_index)
+        for step in steps
+        if step.kind in FAN_OUTS and step.winner_index is not None
+    }
+    winners = {step.pk: Winner(job_id, index, None, None) for job_id, (step, index) in won.items()}
+    if with_data:
+        columns = (previews.head(column, _WINNER_SHOWN) for column in ("stored_item", "stored_output"))
+        for job_id, item, output in Job.objects.filter(pk__in=won).values_list("id", *columns):
+            step, index = won[job_id]
+            is_parallel = step.kind == StepKind.PARALLEL
+            winners[step.pk] = Winner(
+                job_id,
+                index,
+                None if is_parallel else previews.preview(item, _WINNER_SHOWN),
+                previews.output_preview(output, _WINNER_SHOWN, is_state=is_parallel),
+            )
+    return winners
+
+
+def current_steps(runs: Collection[Workflow]) -> dict[int, Step]:
+    """By run id, the step that each is at or ended on."""
+    pairs = Q(pk__in=[])
+    for number in {run.current_number for run in runs}:
+        pairs |= Q(number=number, workflow__in=[run.pk for run in runs if run.current_number == number])
+    return {step.workflow_id: step for step in Step.every.filter(pairs).defer("argument")}
+
+
+def latest_fan_outs(runs: Collection[Workflow]) -> dict[int, Step]:
+    """By run id, the last `for_each` or `parallel` that each has visited."""
+    latest = Step.every.filter(workflow=OuterRef("pk"), kind__in=FAN_OUTS).order_by("-number").values("pk")[:1]
+    ids = Workflow.objects.filter(pk__in=[run.pk for run in runs]).values_list(Subquery(latest))
+    return {step.workflow_id: step for step in Step.every.filter(pk__in=ids).defer("argument")}

@@ -56,6 +56,10 @@ def finish(run: Workflow, status: str = "completed") -> Workflow:
     return run
 
 
+def complete(flow: Any, branches: int, sleep: float = 0, **state: object) -> Workflow:
+    return finish(start(flow, branches, sleep, **state))
+
+
 def runner(flow: Any = PLAIN, **state: object) -> Runner:
     """Dispatch each run in its own transaction, then wait for each and read its sum from `run.state`."""
 

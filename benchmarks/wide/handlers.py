@@ -1,4 +1,4 @@
-"""Handlers that only the scenarios use. Workers import this, so it imports no measuring tools."""
+"""Handlers and workflows that only the scenarios use. Workers import this, so it imports no measuring tools."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import time
 
 from benchmarks.measure import branch_output, branch_work, total
 from benchmarks.site import journal
-from benchmarks.site.flows import Output, State
+from benchmarks.site.flows import Output, State, fan_out
 from django_queuety import current_job
 
 
@@ -64,3 +64,8 @@ async def racer(state: State, item: int, index: int) -> None:
     except asyncio.CancelledError:
         journal.write(f"cancelled-{race}")
         raise
+
+
+FRAGILE = fan_out(fragile, max_attempts=1, fail_fast=False)
+# For slow branches. It has a handler of its own, because a worker remembers how fast the standard one is.
+SLEEPY = fan_out(clocked)

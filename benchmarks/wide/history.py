@@ -11,8 +11,6 @@ from benchmarks.wide.probes import warm_workers
 from django_queuety.models import Attempt, Job, Step, Workflow
 from django_queuety.vocabulary import JOB_STRIDE
 
-FRAGILE = flows.fan_out(handlers.fragile, max_attempts=1, fail_fast=False)
-
 
 def _last_id(model: type[Model]) -> int:
     return int(model._base_manager.aggregate(last=Max("id"))["last"] or 0)
@@ -49,7 +47,7 @@ def _copy_rows(copies: int) -> None:
 def fill(runs: int) -> None:
     """Grow the tables to at least this many runs of 10 branches, of which some have failed."""
     with warm_workers():
-        flows.finish(flows.start(FRAGILE, 10, every=5), "failed")
+        flows.finish(flows.start(handlers.FRAGILE, 10, every=5), "failed")
     seeds, jobs = Workflow.objects.count(), Job.objects.count()
     copies = max(1, runs // seeds)
     _copy_rows(copies)

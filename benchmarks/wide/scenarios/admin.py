@@ -12,7 +12,7 @@ from django.urls import reverse
 
 from benchmarks.measure import check, wait_until
 from benchmarks.site import flows
-from benchmarks.wide import history
+from benchmarks.wide import handlers, history
 from benchmarks.wide.probes import MILLION, cost, warm_workers
 from benchmarks.wide.registry import Figure, Figures, Size, scenario
 from django_queuety import pause_workflow
@@ -76,9 +76,9 @@ def admin(size: Size) -> Figures:
     with warm_workers():
         runs = {
             "small run:": Workflow.objects.earliest("id"),
-            "wide run:": flows.finish(flows.start(flows.fan_out(stream_results=True), size(MILLION))),
-            "failed run:": flows.finish(flows.start(history.FRAGILE, size(200_000, least=200), every=200), "failed"),
-            "paused run:": (paused := flows.start(flows.PLAIN, size(MILLION, least=10_000), sleep=0.05)),
+            "wide run:": flows.complete(flows.fan_out(stream_results=True), size(MILLION)),
+            "failed run:": flows.finish(flows.start(handlers.FRAGILE, size(200_000, least=200), every=200), "failed"),
+            "paused run:": (paused := flows.start(handlers.SLEEPY, size(MILLION, least=10_000), sleep=0.05)),
         }
         wait_until("it is under way", paused.steps.filter(name="fan", succeeded__gt=0).exists)
         pause_workflow(paused)

@@ -66,7 +66,7 @@ def waiters(size: Size) -> Figures:
             connection.close()
 
     with warm_workers(), ThreadPoolExecutor(threads) as pool:
-        run = flows.start(flows.fan_out(handlers.clocked), 1, sleep=3)  # Long enough for every thread to be waiting.
+        run = flows.start(handlers.SLEEPY, 1, sleep=3)  # Long enough for every thread to be waiting.
         woken = list(pool.map(woken_at, [Workflow.objects.get(pk=run.pk) for _ in range(threads)]))
         ended = flows.finish(run).state["fan"]["winner"]["output"]["ended"]
         yield spread(f"{threads} threads on one run, from its last branch's end", [moment - ended for moment in woken])

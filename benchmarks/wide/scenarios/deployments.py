@@ -10,7 +10,7 @@ from benchmarks import processes
 from benchmarks.measure import Stopwatch
 from benchmarks.site import flows
 from benchmarks.site.workers import workers
-from benchmarks.wide import history
+from benchmarks.wide import handlers, history
 from benchmarks.wide.probes import cost, fanout_rate, spread, standard_workloads, warm_workers
 from benchmarks.wide.proxy import distant_database
 from benchmarks.wide.registry import Figure, Figures, Size, scenario
@@ -41,7 +41,7 @@ def _at_distance(milliseconds: int, size: Size) -> Figures:
     with distant_database(milliseconds / 1000), warm_workers(), connection.cursor() as cursor:
         yield Figure("SELECT 1", cost(lambda: cursor.execute("SELECT 1"), 50)[0])
         yield from standard_workloads(f"{milliseconds} ms away", size)
-        yield fanout_rate("50 ms branches on 16 threads (ideal: 320/s)", size(1_000), sleep=0.05)
+        yield fanout_rate("50 ms branches on 16 threads (ideal: 320/s)", size(1_000), handlers.SLEEPY, 0.05)
 
 
 @scenario("The standard workloads with 1 ms added to each round trip to the database", needs_postgres=True)
@@ -60,7 +60,9 @@ def eight_workers(size: Size) -> Figures:
         with warm_workers(count=count):
             setting = f"{count} x queuety_worker"
             yield fanout_rate(f"instant branches, {setting}", size(100_000))
-            yield fanout_rate(f"50 ms branches (ideal: {320 * count:,}/s), {setting}", size(640 * count), sleep=0.05)
+            slow = f"50 ms branches (ideal: {320 * count:,}/s), {setting}"
+            yield fanout_rate(f"{slow}, of a handler that was instant until now", size(640 * count), sleep=0.05)
+            yield fanout_rate(slow, size(640 * count), handlers.SLEEPY, 0.05)
             yield spread(f"latency, {setting}", Stopwatch(flows.runner()).latencies(size(50)))
 
 

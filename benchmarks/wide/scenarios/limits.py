@@ -1,6 +1,7 @@
 """How closely `concurrency` and `rate_limit` are used, without being passed."""
 
 from itertools import accumulate
+from typing import Any
 
 from benchmarks.measure import check, expected_total, timed
 from benchmarks.site import flows
@@ -9,10 +10,10 @@ from benchmarks.wide.probes import warm_workers
 from benchmarks.wide.registry import Figure, Figures, Size, scenario
 
 
-def _clocked(branches: int, sleep: float, **options: object) -> tuple[float, list[tuple[float, float]]]:
+def _clocked(branches: int, sleep: float, **options: Any) -> tuple[float, list[tuple[float, float]]]:
     """The seconds that a run took, and when each of its branches began and ended."""
     flow = flows.fan_out(handlers.clocked, **options)
-    seconds, run = timed(lambda: flows.finish(flows.start(flow, branches, sleep)))
+    seconds, run = timed(lambda: flows.complete(flow, branches, sleep))
     check("The sum", run.state["total"], expected_total(branches))
     return seconds, [(entry["output"]["began"], entry["output"]["ended"]) for entry in run.state["fan"]["results"]]
 

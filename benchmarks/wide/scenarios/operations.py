@@ -3,6 +3,7 @@
 import io
 import json
 import subprocess
+from functools import partial
 
 import psutil
 from django.core.management import call_command
@@ -23,14 +24,14 @@ def retry(size: Size) -> Figures:
     fail_fast = flows.fan_out(handlers.fragile, max_attempts=1)
     with warm_workers():
         failed = {
-            "a tenth failed": flows.finish(flows.start(history.FRAGILE, branches, every=10), "failed"),
+            "a tenth failed": flows.finish(flows.start(handlers.FRAGILE, branches, every=10), "failed"),
             "nearly all missing": flows.finish(flows.start(fail_fast, branches, every=10), "failed"),
         }
         journal.write("fixed")
         for label, run in failed.items():
             left = branches - run.steps.get(name="fan").succeeded
-            yield Figure(f"{label}: the call", cost(lambda run=run: django_queuety.retry_workflow(run))[0])
-            seconds, done = timed(lambda run=run: flows.finish(run))
+            yield Figure(f"{label}: the call", cost(partial(django_queuety.retry_workflow, run))[0])
+            seconds, done = timed(partial(flows.finish, run))
             check("The sum", done.state["total"], expected_total(branches))
             yield rate(f"{label}: from then to completion", left, seconds)
 
@@ -43,7 +44,7 @@ def cancel(size: Size) -> Figures:
         step = Step.objects.filter(workflow=run, name="fan")
         wait_until("half are done", step.filter(succeeded__gte=branches // 2).exists, interval=0.05)
         for verb, status in (("pause", "paused"), ("resume", "running"), ("cancel", "cancelled")):
-            values, _ = cost(lambda verb=verb: getattr(django_queuety, f"{verb}_workflow")(run))
+            values, _ = cost(partial(getattr(django_queuety, f"{verb}_workflow"), run))
             check("The status", Workflow.objects.values_list("status", flat=True).get(pk=run.pk), status)
             yield Figure(f"{verb}_workflow", values)
         rows = Job.objects.filter(pk__range=step.get().job_ids, status__in=["pending", "running"])
@@ -54,7 +55,7 @@ def cancel(size: Size) -> Figures:
 @scenario("Deleting a finished run of a million branches")
 def delete(size: Size) -> Figures:
     with warm_workers():
-        run = flows.finish(flows.start(flows.fan_out(stream_results=True), size(MILLION)))
+        run = flows.complete(flows.fan_out(stream_results=True), size(MILLION))
     jobs = Job.objects.filter(pk__range=run.steps.get(name="fan").job_ids)
     check("The jobs before", jobs.count(), size(MILLION))
     caller = psutil.Process()
@@ -77,7 +78,7 @@ def commands(size: Size) -> Figures:
     history.fill(size(100_000))
     history.vacuum()
     with warm_workers():
-        failed = flows.finish(flows.start(history.FRAGILE, size(200_000, least=200), every=200), "failed")
+        failed = flows.finish(flows.start(handlers.FRAGILE, size(200_000, least=200), every=200), "failed")
         state = json.dumps({"branches": 100_000, "sleep": 0.05})
         yield _command("dispatch", "dispatch", "benchmarks.site.flows.PLAIN", "--state", state)
         live = Workflow.objects.latest("id")

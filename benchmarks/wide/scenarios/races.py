@@ -1,5 +1,7 @@
 """Early settlement, fairness and memory in very wide fan-outs."""
 
+from functools import partial
+
 import psutil
 
 import django_queuety
@@ -34,7 +36,7 @@ def losers(size: Size) -> Figures:
 def fairness(size: Size) -> Figures:
     branches = size(MILLION, least=20_000)
     with warm_workers():
-        wide = flows.start(flows.PLAIN, branches, sleep=0.05)
+        wide = flows.start(handlers.SLEEPY, branches, sleep=0.05)
         wait_until("the wide run is under way", wide.steps.filter(name="fan", succeeded__gte=100).exists)
         samples = Stopwatch(flows.runner()).latencies(size(50))
         django_queuety.cancel_workflow(wide)  # Raises if it did not last for the whole measurement.
@@ -46,7 +48,7 @@ def first_success(size: Size) -> Figures:
     flow, items = flows.fan_out(handlers.needle, None, mode="first_success", max_attempts=1), size(MILLION, least=1_000)
     with warm_workers():
         for first in (0, 500):
-            seconds, run = timed(lambda first=first: flows.finish(flows.start(flow, items, first=first)))
+            seconds, run = timed(partial(flows.complete, flow, items, first=first))
             fan = run.state["fan"]
             check("One success, and a right one", (fan["succeeded"], fan["winner"]["item"] >= first), (1, True))
             yield Figure(f"{items:,} items, of which the first {first} fail", {"s": seconds}, {"s": 2})
@@ -56,8 +58,8 @@ def first_success(size: Size) -> Figures:
 def memory(size: Size) -> Figures:
     with warm_workers() as [pid]:
         coordinator, *children = processes.family(pid)
-        roles = {"the caller": psutil.Process(), "the worker's parent": coordinator}
-        roles |= {f"the worker's child {number}": child for number, child in enumerate(children, 1)}
+        roles = {"the caller": psutil.Process(), "the worker command": coordinator}
+        roles |= {f"its process {number} of {len(children)}": child for number, child in enumerate(children, 1)}
         with peak_memory(list(roles.values())) as peaks:
             yield fanout_rate("the run", size(MILLION), flows.fan_out(stream_results=True))
         check("The worker's processes", set(processes.family(pid)), {coordinator, *children})

@@ -56,7 +56,7 @@ def failures(size: Size) -> Figures:
     branches = size(5_000) * 2
     tolerant = flows.fan_out(handlers.fragile, max_attempts=1, max_failures="50%")
     with warm_workers():
-        seconds, state = timed(lambda: flows.finish(flows.start(tolerant, branches, every=2)).state)
+        seconds, state = timed(lambda: flows.complete(tolerant, branches, every=2).state)
         check("The failures", len(state["fan"]["failures"]), branches // 2)
         check("The even items' sum", state["total"], 2 * expected_total(branches // 2))
         yield rate("for good, and are tolerated", branches, seconds)

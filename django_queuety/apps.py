@@ -1,12 +1,13 @@
 from typing import Any
 
 from django.apps import AppConfig
+from django.core.checks import Tags, register
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import db
+from django_queuety import checks, db
 from django_queuety.db.sqlite import begin_immediately
 
 
@@ -16,6 +17,9 @@ class QueuetyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        register(checks.check_admin, Tags.admin)
+        register(checks.check_settings, checks.TAG)
+        register(checks.check_database, checks.TAG)
         connection_created.connect(_share_with_workers)
         for connection in connections.all(initialized_only=True):
             _share_with_workers(connection)

@@ -1,0 +1,57 @@
+from argparse import ArgumentParser, Namespace
+
+from django.db.models import QuerySet, Sum
+from django.template.defaultfilters import pluralize
+from django.utils import timezone
+
+from django_queuety import db
+from django_queuety.engine.prune import deletable, forget_idle_rates, prune
+from django_queuety.management import arguments
+from django_queuety.management.subcommands.base import Subcommand
+from django_queuety.management.terminal import Terminal
+from django_queuety.models import Step, Workflow
+from django_queuety.vocabulary import RunStatus
+
+
+class Prune(Subcommand):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--older-than", required=True, type=arguments.age, metavar="TIME", help="Since the run ended, such as 30d.")
+        add("--include-failed", action="store_true", help="Delete failed runs too. They can no longer be retried.")
+        add("--name", help="Delete only runs of the workflow with this name.")
+        add("--dry-run", action="store_true", help="Count what would be deleted, and change nothing.")
+
+    def run(self, options: Namespace, out: Terminal) -> None:
+        statuses = [RunStatus.COMPLETED, RunStatus.CANCELLED, *([RunStatus.FAILED] if options.include_failed else [])]
+        old = Workflow.objects.filter(status__in=statuses, finished_at__lte=timezone.now() - options.older_than)
+        if options.name is not None:
+            old = old.filter(name=options.name)
+        runs = deletable(old).count()
+        jobs = Step.every.filter(workflow__in=deletable(old)).aggregate(rows=Sum("expanded"))["rows"] or 0
+        if options.dry_run:
+            kept = max(0, old.count() - runs)
+        else:
+            runs, jobs = _delete(old, runs + jobs, out, show=not options.json)
+            kept = old.count()
+
+        if options.json:
+            out.json({"dry_run": options.dry_run, "runs": runs, "jobs": jobs, "kept": kept})
+            return
+        say = out.line if options.dry_run else out.note
+        say(f"{'Would delete' if options.dry_run else 'Deleted'} {_amount(runs, 'run')} and {_amount(jobs, 'job')}.")
+        if kept:
+            say(f"Kept {_amount(kept, 'run')} with a job or a signal still to finish, or in use by the project.")
+
+
+def _delete(old: QuerySet[Workflow], total: int, out: Terminal, *, show: bool) -> tuple[int, int]:
+    session, runs, jobs = db.borrow(), 0, 0
+    for batch in prune(session, old):
+        runs, jobs = runs + len(batch.runs), jobs + batch.jobs
+        if show:  # The jobs of an interrupted deletion come on top of the total.
+            out.progress(runs + jobs, max(total, runs + jobs), "runs and jobs deleted")
+    forget_idle_rates(session)
+    return runs, jobs
+
+
+def _amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{pluralize(count)}"

@@ -9,9 +9,8 @@ from django.db import transaction
 
 from django_queuety import db
 from django_queuety.engine.stamp import stamp
-from django_queuety.runner.failures import CommitRefused, describe
+from django_queuety.runner.failures import CommitRefused, describe, for_log
 from django_queuety.runner.job import RunningJob
-from django_queuety.text import printable
 
 logger = logging.getLogger("django_queuety")
 
@@ -37,6 +36,6 @@ def run_atomically(job: RunningJob, call: Callable[[], str]) -> str:
     except BaseException as error:
         if not committed:
             raise
-        trace = printable(describe(error).traceback.rstrip(), multiline=True)
-        logger.error("An on_commit callback of %s raised. The job has succeeded.\n%s", job.plan.path, trace)
+        trace = for_log(describe(error))
+        logger.error("An on_commit callback of %s raised. The job has succeeded.%s", job.plan.path, trace)
     return output

@@ -9,8 +9,7 @@ from django.apps import apps
 
 from django_queuety import db, signals
 from django_queuety.engine.messages import Task
-from django_queuety.runner.failures import describe
-from django_queuety.text import printable
+from django_queuety.runner.failures import describe, for_log
 
 logger = logging.getLogger("django_queuety")
 
@@ -38,5 +37,5 @@ def deliver(task: Task, index: int) -> None:
         except (Exception, SystemExit) as error:
             if db.borrow().is_outage(error):
                 raise
-            trace = printable(describe(error).traceback.rstrip(), multiline=True)
-            logger.error("Receiver %s of %s raised, for run %s.\n%s", name, task.name, run.pk, trace)
+            trace = for_log(describe(error))
+            logger.error("Receiver %s of %s raised, for run %s.%s", name, task.name, run.pk, trace)

@@ -13,7 +13,7 @@ from django_queuety.definition import HandlerPlan
 from django_queuety.engine.messages import End, Failure
 from django_queuety.exceptions import DefinitionError, PermanentError, RetryAfter, SerializationError
 from django_queuety.options import class_path
-from django_queuety.text import storable
+from django_queuety.text import printable, storable
 
 _MESSAGE_LIMIT = 4_000
 _TRACEBACK_LIMIT = 20_000
@@ -86,6 +86,11 @@ def describe(error: BaseException) -> Failure:
     except BaseException:
         text += f"{name}: {message}\n"
     return Failure(name, message, place, storable(text, _TRACEBACK_LIMIT))
+
+
+def for_log(failure: Failure) -> str:
+    """Its traceback, to follow a log line. It is indented, so that no exception's text can pass for a line."""
+    return printable(f"\n{failure.traceback}".rstrip(), multiline=True).replace("\n", "\n    ")
 
 
 def _format_frames(frames: TracebackType | None) -> tuple[str, str]:

@@ -15,6 +15,7 @@ class Lease:
     work: Work
     token: int
     start_by_us: float = float("inf")  # Those that have not started by then are handed back.
+    recalled: bool = False  # None of them may start any more.
     revoked: bool = False  # Their results would be refused.
     key: LeaseKey = field(init=False)
 
@@ -22,8 +23,12 @@ class Lease:
         self.key = self.work.task.step_id, self.token
 
     def recall(self, *, revoke: bool) -> None:
-        self.start_by_us = 0
+        self.recalled = True
         self.revoked = self.revoked or revoke
+
+    def is_stale(self, now: int) -> bool:
+        """Whether it is too late to start one of its jobs."""
+        return self.recalled or now > self.start_by_us
 
 
 class RunningJob:
@@ -42,7 +47,7 @@ class RunningJob:
     def start(self) -> bool:
         """Start the timeout's clock. False if it is too late to call the handler."""
         now = monotonic_us()
-        if now > self.lease.start_by_us:
+        if self.lease.is_stale(now):
             return False
         self.started_us = now
         if self.on_start:

@@ -52,7 +52,7 @@ async def arun(job: RunningJob) -> Outcome:
 
 def _prepare(job: RunningJob) -> tuple[Handler, tuple[Any, ...]]:
     work = job.lease.work
-    if monotonic_us() > job.lease.start_by_us:
+    if job.lease.is_stale(monotonic_us()):
         raise NotStarted
     handler = work.prepare(job.plan.path)
     if not work.shares_state:

@@ -2,6 +2,8 @@
 
 import logging
 import selectors
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from django.db import Error
 
@@ -31,7 +33,6 @@ class Bookkeeper:
     def __init__(self, config: WorkerConfig, identity: presence.Identity, selector: selectors.BaseSelector) -> None:
         self.supervisor = Supervisor(config, selector, self._take_outcomes)
         self.stopping = False
-        self.idle = False  # Its last tick found nothing to claim.
         self.reports: Reports = {}
         self.log = TickLog()
         self.session = db.open_session()
@@ -41,6 +42,7 @@ class Bookkeeper:
         self._engine = Engine(self.session, identity.id, self._capacity)
         self._timeout_us = to_us(conf.get().WORKER_TIMEOUT)
 
+        self._idle = False  # Its last tick found nothing to claim.
         self._connected = False
         self._descriptor: int | None = None
         self._backoff_us = 0
@@ -59,18 +61,35 @@ class Bookkeeper:
 
     def work(self) -> None:
         """Do what is due. After a fault it keeps its results, and tries again later."""
-        if monotonic_us() < self._resume_us:
-            return
+        if monotonic_us() >= self._resume_us:
+            with self._surviving_faults():
+                self._work()
+
+    def is_drained(self) -> bool:
+        """Whether nothing is due or running, here or on any other worker."""
+        if not self._idle or self.reports or any(not flight.revoked for flight in self.supervisor.flights()):
+            return False
+        self._idle = False  # Ask once for each tick.
+        with self._surviving_faults():
+            return not presence.has_work(self.session, self._capacity.queues)
+        return False
+
+    @contextmanager
+    def _surviving_faults(self) -> Iterator[None]:
         try:
-            self._work()
+            yield
         except db.Busy:
+            if self.session.single_writer:  # The job that holds the lock may be the one to stop.
+                self.supervisor.revoke_expired()
             if self._wait_for is not None:
                 self._stuck[self._wait_for], self._wait_for = monotonic_us() + 2 * SECOND, None
         except Error as error:
             if not self._backoff_us:
                 logger.warning("Lost the database, and will keep trying: %s", printable(" ".join(str(error).split())))
             self.disconnect()
-            self._backoff_us = min(max(2 * self._backoff_us, SECOND // 20), _MOST_BACKOFF_US)
+            # It must be back before a worker that was quicker to reconnect starts to judge the others.
+            most = min(_MOST_BACKOFF_US, self._timeout_us // 4)
+            self._backoff_us = min(max(2 * self._backoff_us, SECOND // 20), most)
             self._resume_us = monotonic_us() + self._backoff_us
         else:
             if self._backoff_us:
@@ -80,7 +99,7 @@ class Bookkeeper:
     def disconnect(self) -> None:
         if self._descriptor is not None:
             self._selector.unregister(self._descriptor)
-        self._connected, self._descriptor = False, None
+        self._connected, self._descriptor, self._idle = False, None, False
         self.session.close()
 
     def _work(self) -> None:
@@ -141,7 +160,7 @@ class Bookkeeper:
         present = {flight.key[0] for flight in self.supervisor.flights()}
         tick = self._engine.tick(self.reports, self._wait_for)
         self.reports = tick.unrecorded
-        self.supervisor.gained_room, self.idle = False, not tick.claims
+        self.supervisor.gained_room, self._idle = False, not tick.claims
         now = monotonic_us()
         self._plan_next(tick, now)
         self.supervisor.apply(tick.views, self._identity.id)

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -21,11 +22,12 @@ from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
 from django_queuety.worker import connections, log
+from django_queuety.worker.async_pool import AsyncPool
 from django_queuety.worker.channel import Channel, Message
 from django_queuety.worker.config import WorkerConfig
-from django_queuety.worker.janitor import kill_tree
-from django_queuety.worker.pools import AsyncPool, ThreadPool
+from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
 from django_queuety.worker.slots import JobKey, Slots
+from django_queuety.worker.thread_pool import ThreadPool
 
 _BATCH_SECONDS = 0.004  # How long results gather while more jobs wait in line.
 _PULSE_SECONDS = 0.2
@@ -33,11 +35,11 @@ _STALL_US = 700_000
 
 
 def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database_names: dict[str, Any]) -> NoReturn:
-    if hasattr(os, "setsid"):
+    # Only the coordinator decides when a child stops. Not SIG_IGN, which subprocesses would inherit.
+    _on_stop_signals(lambda *_: None)
+    if sys.platform != "win32":
         os.setsid()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # Only the coordinator decides when a child stops. Not SIG_IGN, which subprocesses would inherit.
-        signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=lambda: _on_stop_signals(signal.SIG_DFL))
     status = 0
     try:
         for alias, name in database_names.items():
@@ -55,6 +57,11 @@ def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database
     if not status:
         kill_tree(os.getpid())
     os._exit(status)
+
+
+def _on_stop_signals(action: Callable[..., None] | signal.Handlers) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, action)
 
 
 class Child:

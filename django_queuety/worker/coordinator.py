@@ -18,7 +18,7 @@ from django_queuety.vocabulary import Pool
 from django_queuety.worker import connections, log, timeouts
 from django_queuety.worker.bookkeeper import Bookkeeper
 from django_queuety.worker.config import WorkerConfig
-from django_queuety.worker.janitor import kill_tree
+from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
 from django_queuety.worker.process import ChildProcess
 
 logger = logging.getLogger("django_queuety")
@@ -27,6 +27,7 @@ _NAP_US = SECOND // 4
 _TIMED_NAP_US = SECOND // 50  # While a job has a timeout.
 _LAST_WORDS_SECONDS = 5.0  # For handing jobs back once the grace is over.
 _HURRIED_SECONDS = 1.5
+_ECHO_US = SECOND // 20  # A wrapper such as `timeout` or `uv run` passes on a signal that the worker also gets itself.
 
 
 class Coordinator:
@@ -45,6 +46,7 @@ class Coordinator:
         self._selector = selectors.SelectSelector()
         self._bell, self._ear = socket.socketpair()
         self._kill_at_us: int | None = None  # Set once it has been told to stop.
+        self._signalled_us = -_ECHO_US
         self._exit_timers: list[threading.Timer] = []
 
     def run(self) -> None:
@@ -84,7 +86,7 @@ class Coordinator:
             if supervisor.started and not announced:
                 announced = True
                 self._announce()
-            if self._config.burst and announced and self._kill_at_us is None and self._is_drained():
+            if self._config.burst and announced and self._kill_at_us is None and books.is_drained():
                 self._kill_at_us = monotonic_us() + to_us(self._config.grace)
                 continue
             self._wait()
@@ -122,15 +124,6 @@ class Coordinator:
             receivers,
         )
 
-    def _is_drained(self) -> bool:
-        books = self._books
-        if not books.idle or books.reports or any(not flight.revoked for flight in books.supervisor.flights()):
-            return False
-        books.idle = False  # Ask once for each tick.
-        with suppress(Error):
-            return not presence.has_work(books.session, self._config.queues)
-        return False
-
     def _wind_down(self, kill_at_us: int) -> None:
         books = self._books
         if not books.stopping:
@@ -146,8 +139,7 @@ class Coordinator:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        names = ("SIGINT", "SIGTERM", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
-        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
@@ -156,8 +148,12 @@ class Coordinator:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        first = self._kill_at_us is None
-        self._kill_at_us = monotonic_us() + (to_us(self._config.grace) if first else 0)
+        now, first = monotonic_us(), self._kill_at_us is None
+        if now - self._signalled_us < _ECHO_US:
+            return
+        self._signalled_us = now
+        self._books.supervisor.closed = True
+        self._kill_at_us = now + (to_us(self._config.grace) if first else 0)
         # The loop may be stuck on a database that does not answer.
         timer = threading.Timer(
             self._config.grace + 2 * _LAST_WORDS_SECONDS if first else _HURRIED_SECONDS, self._abort

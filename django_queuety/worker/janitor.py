@@ -12,6 +12,8 @@ from contextlib import suppress
 
 import psutil
 
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
 
 def kill_tree(pid: int) -> None:
     family = []
@@ -34,7 +36,7 @@ def kill_group(pid: int) -> None:
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     children: set[int] = set()
     for line in sys.stdin:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from django_queuety.engine.changes import Setback
 from django_queuety.engine.tick import Tick
+from django_queuety.runner.failures import for_log
 from django_queuety.text import printable
 from django_queuety.units import SECOND, monotonic_us
 from django_queuety.vocabulary import RunStatus
@@ -72,5 +73,5 @@ class TickLog:
             setback.branch,
             "failed for good" if setback.final else "will run again",
             printable(f"{failure.error_type}: {failure.message}"),
-            printable(f"\n{failure.traceback}".rstrip(), multiline=True).replace("\n", "\n    "),
+            for_log(failure),
         )

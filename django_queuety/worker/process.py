@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import psutil
 from django.db import connections
 
-from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Task
+from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, Task
 from django_queuety.units import SECOND
 from django_queuety.worker import child
 from django_queuety.worker.channel import Channel, Message
@@ -79,7 +79,16 @@ class ChildProcess:
 
     @property
     def serving(self) -> bool:
-        return self.ready and not self.retiring and not self.solo
+        return self.ready and not self.retiring and not self.solo and self.jobs_left != 0
+
+    def is_spent(self) -> bool:
+        """It has had its `--max-jobs`. Until one has started, all may come back, as after a slow import."""
+        return self.jobs_left == 0 and (self.used or any(self.slots.taken().values()))
+
+    def has_only_overdue(self) -> bool:
+        """Whether killing it would cost no work. A job that has yet to start may be waiting for an overdue one."""
+        taken = self.slots.taken()
+        return all(job in self.overdue or taken.get(job) == 0 for job in self.jobs())
 
     def load(self, pool: str) -> float:
         return sum(len(flight.pending) * flight.weight for flight in self.flights.values() if flight.pool == pool)
@@ -98,6 +107,11 @@ class ChildProcess:
         self.flights[flight.key] = flight.part(branches)
         if self.jobs_left is not None:
             self.jobs_left -= len(branches)
+
+    def note_outcomes(self, outcomes: list[Outcome]) -> None:
+        self.used = self.used or any(outcome[3] for outcome in outcomes)
+        if self.jobs_left is not None:
+            self.jobs_left += sum(not outcome[3] for outcome in outcomes)
 
     def recall(self, flight: Flight, *, revoke: bool) -> None:
         if (flight.recalled, flight.revoked) < (True, revoke):

@@ -31,11 +31,11 @@ class Supervisor:
         self.children: list[ChildProcess] = []
         self.started = False  # Its first children have all become ready.
         self.gained_room = False
+        self.closed = False  # It starts nothing more. A signal handler may set this, ahead of `close`.
         self._config = config
         self._selector = selector
         self._report = report
         self._suspects: deque[tuple[Flight, Branch]] = deque()  # Each waits for a process of its own.
-        self._closed = False
         self._next_round_us = 0
         self._spawn_after_us = 0
         self._janitor = subprocess.Popen(
@@ -50,6 +50,9 @@ class Supervisor:
 
     def place(self, flight: Flight, branches: list[Branch], *, isolated: bool, urgent: bool) -> None:
         """Spread a claim over the children that have most room."""
+        if self.closed:
+            self._end(flight, [branch[0] for branch in branches], End.RETURNED)
+            return
         if isolated:
             self._suspects += [(flight.part([branch]), branch) for branch in branches]
             return
@@ -65,8 +68,6 @@ class Supervisor:
             if count:
                 child.give(flight, branches[:count], now, urgent=urgent)
                 branches = branches[count:]
-                if child.jobs_left == 0:
-                    self._retire(child, f"it has been given {self._config.max_jobs:,} jobs", recall=False)
         self._end(flight, [branch[0] for branch in branches], End.RETURNED)
 
     def apply(self, views: Mapping[int, StepView], worker: int) -> None:
@@ -76,8 +77,18 @@ class Supervisor:
             for (step_id, token), flight in child.flights.items():
                 if (view := views.get(step_id)) and not view.allows(token, worker):
                     child.recall(flight, revoke=view.owners.get(token) != worker)
+                    if view.ended and not flight.revoked:
+                        flight.deadline_us = None  # Its step has failed in time, and lets it finish.
             child.forget(ended, now)
         self._release_suspects(lambda key: key[0] in views and not views[key[0]].allows(key[1], worker))
+
+    def revoke_expired(self) -> None:
+        """Stop the jobs that have passed their step's deadline, without waiting for the database to say so."""
+        now = monotonic_us()
+        for child in self.children:
+            for flight in child.flights.values():
+                if flight.deadline_us is not None and flight.deadline_us < now:
+                    child.recall(flight, revoke=True)
 
     def tend(self) -> None:
         """Look after the children, and send them what has gathered."""
@@ -88,7 +99,7 @@ class Supervisor:
             self._next_round_us = now + _ROUND_US
             for child in list(self.children):
                 self._inspect(child, now)
-        if not self._closed:
+        if not self.closed:
             self._replenish(now)
         self.send()
 
@@ -106,7 +117,7 @@ class Supervisor:
 
     def close(self) -> None:
         """Start nothing more."""
-        self._closed = True
+        self.closed = True
         self._release_suspects(lambda key: True)
         for child in self.children:
             self._retire(child)
@@ -132,7 +143,7 @@ class Supervisor:
         child.active_us = monotonic_us()
         for key, outcomes in reports.items():
             flight = child.flights[key]
-            child.used = child.used or any(outcome[3] for outcome in outcomes)
+            child.note_outcomes(outcomes)
             if child.overdue:
                 outcomes = [outcome for outcome in outcomes if not self._hold(child, (key, outcome[0]), outcome)]
             flight.pending.difference_update([outcome[0] for outcome in outcomes])
@@ -166,8 +177,10 @@ class Supervisor:
             return self._kill(child, lambda how: timeouts.after_freeze(child))
         if timeouts.must_be_killed(child, now):
             self._condemn(child)
-        if child.kill_at_us and (now >= child.kill_at_us or all(job in child.overdue for job in child.jobs())):
+        if child.kill_at_us and (now >= child.kill_at_us or child.has_only_overdue()):
             return self._kill(child)
+        if not child.retiring and child.is_spent():
+            self._retire(child, f"it has been given {self._config.max_jobs:,} jobs", recall=False)
         if child.retiring and not child.flights:
             self._kill(child, patience=1 if child.ready else 0)
         return None
@@ -209,7 +222,9 @@ class Supervisor:
         self.children.append(child)
 
     def _failed_to_start(self, how: str) -> None:
-        if not self.started and not self._closed:
+        if self.closed:  # The signal may have reached it too, while it was still in the worker's process group.
+            return
+        if not self.started:
             raise QueuetyError(f"A worker process {how} before it was ready.")
         logger.error("A worker process %s before it was ready. Trying again.", how)
         self._spawn_after_us = monotonic_us() + _RESPAWN_US
@@ -273,7 +288,8 @@ class Supervisor:
 
     def _end(self, flight: Flight, indexes: list[int], end: End, failure: Failure | None = None) -> None:
         if indexes:
-            self._report(flight, [(index, end, failure, 0, 0) for index in indexes])
+            now = monotonic_us()
+            self._report(flight, [(index, end, failure, 0, now) for index in indexes])
 
     def _tell_janitor(self, line: str) -> None:
         assert self._janitor.stdin is not None

@@ -1,111 +1,24 @@
-"""Where a child's jobs wait and run: threads for `def` handlers, one event loop for `async` ones."""
+"""The event loop on which a child runs `async` handlers, and the threads that work for them."""
 
 import asyncio
-import sys
 import threading
-import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, copy_context
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
 from django_queuety import context
-from django_queuety.engine.messages import Outcome
-from django_queuety.runner import Lease, RunningJob, arun, run
+from django_queuety.runner import Lease, RunningJob, arun
 from django_queuety.units import monotonic_us
 from django_queuety.worker.connections import ThreadConnections
+from django_queuety.worker.line import Line, Outbox
 from django_queuety.worker.slots import JobKey, Slot
-
-
-class Outbox(Protocol):
-    def add(self, job: RunningJob, outcome: Outcome) -> None: ...
-    def flush(self) -> None: ...
-
-
-class Line:
-    """Jobs that wait for a slot. A newcomer goes ahead of what a wide step has prefetched."""
-
-    def __init__(self) -> None:
-        self._urgent: deque[RunningJob] = deque()
-        self._bulk: deque[RunningJob] = deque()
-
-    def __bool__(self) -> bool:
-        return bool(self._urgent or self._bulk)
-
-    def extend(self, jobs: list[RunningJob], *, urgent: bool) -> None:
-        (self._urgent if urgent else self._bulk).extend(jobs)
-
-    def take(self) -> RunningJob | None:
-        while self._urgent or self._bulk:
-            try:
-                return (self._urgent or self._bulk).popleft()
-            except IndexError:  # Another thread was quicker.
-                pass
-        return None
-
-    def take_stale(self) -> Iterator[RunningJob]:
-        now = monotonic_us()
-        for jobs in (self._urgent, self._bulk):
-            with suppress(IndexError):
-                while jobs[0].lease.start_by_us < now:
-                    yield jobs.popleft()
-
-
-class ThreadPool:
-    def __init__(self, name: str, slots: list[Slot], outbox: Outbox) -> None:
-        self.line = Line()
-        self._outbox = outbox
-        self._wakes: SimpleQueue[bool] = SimpleQueue()
-        self._current: list[RunningJob | None] = [None] * len(slots)
-        self._threads = [
-            threading.Thread(target=self._serve, args=(number, slot), name=f"queuety-{name}-{number}", daemon=True)
-            for number, slot in enumerate(slots)
-        ]
-        for thread in self._threads:
-            thread.start()
-
-    def submit(self, jobs: list[RunningJob], *, urgent: bool) -> None:
-        self.line.extend(jobs, urgent=urgent)
-        for _ in range(min(len(jobs), len(self._threads) - self._wakes.qsize())):
-            self._wakes.put(True)
-
-    def retire(self) -> None:
-        """Let each thread end, with its connections, once it has no job."""
-        for _ in self._threads:
-            self._wakes.put(False)
-
-    def revoke(self, lease: Lease) -> None:
-        """A thread cannot be stopped. Its handler sees `current_job.cancelled`."""
-
-    def interrupt(self, key: JobKey, reply: Callable[[RunningJob | None, str], None]) -> None:
-        """Mark a job as overdue, and reply with where it is stuck."""
-        for job, thread in zip(list(self._current), self._threads, strict=True):
-            if job and (job.lease.key, job.index) == key:
-                job.overdue = True
-                return reply(job, "".join(traceback.format_stack(sys._current_frames().get(thread.ident or 0))))
-        return reply(None, "")
-
-    def _serve(self, number: int, slot: Slot) -> None:
-        own, take, add, current = ThreadConnections(), self.line.take, self._outbox.add, self._current
-        start = slot.start
-        while self._wakes.get():
-            while job := take():
-                current[number], job.on_start = job, start
-                slot.take(job.lease.key, job.index)
-                own.before_job(monotonic_us())
-                outcome = Context().run(run, job)
-                own.after_job(job.started_us)
-                slot.free()
-                current[number] = None
-                add(job, outcome)
-            self._outbox.flush()
-        connections.close_all()
 
 
 class _Lane:
@@ -117,6 +30,14 @@ class _Lane:
         self.jobs = 0
 
 
+def _call_and_disconnect(call: Callable[[], Any]) -> Any:
+    """These threads are not counted in the worker's ceiling, and nothing checks their connections."""
+    try:
+        return call()
+    finally:
+        connections.close_all()
+
+
 class _Executor(ThreadPoolExecutor):
     """The loop's default executor. It knows which job each call is for, because cancelling a job stops no call."""
 
@@ -125,7 +46,7 @@ class _Executor(ThreadPoolExecutor):
         self.calls: dict[Future[Any], object] = {}
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = super().submit(fn, *args, **kwargs)
+        future = super().submit(_call_and_disconnect, partial(fn, *args, **kwargs))
         self.calls[future] = context.running.get(None)
         future.add_done_callback(self.calls.pop)
         return future

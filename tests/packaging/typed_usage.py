@@ -1,0 +1,117 @@
+"""A user's module, for mypy alone. Strict mode reports an unused `type: ignore`, so each marks a required error."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, TypedDict, assert_type
+
+from django_queuety import (
+    FailureHandler,
+    ForEachMode,
+    ForEachOptions,
+    ItemHandler,
+    Reducer,
+    RetryAfter,
+    StepHandler,
+    StepOptions,
+    WorkflowBuilder,
+    current_job,
+    retry_workflow,
+    workflow,
+)
+from django_queuety.models import Workflow
+from django_queuety.testing import drain
+
+State = dict[str, Any]
+
+
+class Pages(TypedDict):
+    pages: list[str]
+
+
+class Plan:
+    def config(self) -> StepOptions:
+        return {"max_attempts": 3, "backoff": [1, 2.5, timedelta(minutes=1)]}
+
+    def handle(self, state: State) -> Pages:
+        return {"pages": []}
+
+
+class Fetch:
+    async def handle_item(self, state: Mapping[str, Any], url: str, position: int) -> str:
+        assert_type(current_job.attempt, int)
+        assert_type(current_job.cancelled, bool)
+        assert_type(current_job.idempotency_key, str)
+        raise RetryAfter(timedelta(seconds=1))
+
+
+class Summary:
+    def reduce(self, state: State, for_each: dict[str, Any]) -> dict[str, int]:
+        return {"count": for_each["total"]}
+
+
+class Alert:
+    def handle(self, state: State, error: str) -> None: ...
+
+
+class ReturnsList:
+    def handle(self, state: State) -> list[int]:
+        return []
+
+
+def publish(state: State) -> None: ...
+
+
+async def notify(state: State) -> dict[str, bool]:
+    return {"sent": True}
+
+
+def measure(state: State, item: str, index: int) -> int:
+    return len(item)
+
+
+def index_as_text(state: State, item: str, index: str) -> None: ...
+
+
+def correct() -> None:
+    _kinds: tuple[StepHandler, ItemHandler, Reducer, FailureHandler] = (Plan(), Fetch(), Summary(), Alert())
+    shared: ForEachOptions = {"concurrency": 5, "max_failures": "0.5%"}
+    flow = (
+        workflow("index", queue="web", retry_on=(OSError, KeyError))
+        .then(Plan, timeout=timedelta(seconds=5), backoff="linear")
+        .for_each("pages", Fetch, mode=ForEachMode.QUORUM, quorum=2, reducer_class=Summary, rate_limit="5/s")
+        .for_each("pages", measure, mode="all", **shared)
+        .parallel([Plan, publish, notify], fail_fast=False)
+        .on_failure(Alert, max_attempts=1)
+    )
+    assert_type(flow, WorkflowBuilder)
+    run = flow.dispatch({"site": 1}, idempotency_key=7, delay=1.5)
+    assert_type(run.wait(timeout=60), Workflow)
+    assert_type(retry_workflow(run.pk), Workflow)
+    drain()
+
+
+async def correct_async(flow: WorkflowBuilder) -> None:
+    run = await flow.adispatch()
+    assert_type(await run.wait_async(), Workflow)
+
+
+def wrong(flow: WorkflowBuilder) -> None:
+    flow.then(Fetch)  # type: ignore[arg-type]
+    flow.then(Plan())  # type: ignore[arg-type]
+    flow.then(ReturnsList)  # type: ignore[arg-type]
+    flow.then(measure)  # type: ignore[arg-type]
+    flow.parallel([Plan, Summary])  # type: ignore[list-item]
+    flow.for_each("pages", Plan)  # type: ignore[arg-type]
+    flow.for_each("pages", index_as_text)  # type: ignore[arg-type]
+    flow.for_each("pages", Fetch, reducer_class=Plan)  # type: ignore[arg-type]
+    flow.for_each("pages", Fetch, mode="any")  # type: ignore[arg-type]
+    flow.on_failure(Plan)  # type: ignore[arg-type]
+    flow.then(Plan, max_attempt=3)  # type: ignore[call-arg]
+    flow.then(Plan, concurrency=3)  # type: ignore[call-arg]
+    flow.then(Plan, max_attempts="3")  # type: ignore[arg-type]
+    flow.then(Plan, backoff="quadratic")  # type: ignore[arg-type]
+    flow.then(Plan, retry_on=[OSError()])  # type: ignore[list-item]
+    workflow("index", timeout="5s")  # type: ignore[arg-type]
+    flow.dispatch([1])  # type: ignore[arg-type]
+    _config: StepOptions = {"retries": 3}  # type: ignore[typeddict-unknown-key]
+    _ = current_job.attempts  # type: ignore[attr-defined]

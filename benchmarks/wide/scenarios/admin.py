@@ -101,6 +101,7 @@ def admin(size: Size) -> Figures:
             0
         ]
     wide = runs["wide run:"]
+    jobs = Job.objects.filter(pk__range=wide.steps.get(name="fan").job_ids)
     values, _ = cost(lambda: browser.client.post(_url("workflow", "delete", wide.pk), {"post": "yes"}))
     check("The run is left", Workflow.objects.filter(pk=wide.pk).exists(), False)
-    yield Figure("wide run: deleting it", values)
+    yield Figure("wide run: deleting it", values | {"jobs left for a worker to sweep": jobs.count()})

@@ -3,6 +3,7 @@
 from functools import partial
 
 import psutil
+from django.db import connection
 
 import django_queuety
 from benchmarks import processes
@@ -27,9 +28,10 @@ def _race() -> float:
 
 @scenario("How soon after a win the last loser is cancelled, on two workers")
 def losers(size: Size) -> Figures:
+    limit = 100 if connection.vendor == "postgresql" else 1_000  # SQLite has no notifications.
     # Each worker has slots for 12 of the racers, so the race cannot fit on one.
     with warm_workers("--async-slots=6", count=2):
-        yield spread(f"{RACERS - 1} async losers", [_race() for _ in range(size(20, least=3))], limit_ms=100)
+        yield spread(f"{RACERS - 1} async losers", [_race() for _ in range(size(20, least=3))], limit_ms=limit)
 
 
 @scenario("A 3-branch run beside a million branches of 50 ms")

@@ -155,8 +155,10 @@ class Supervisor:
         """An overdue job has not stopped while something that it started may still be running."""
         if job not in child.overdue:
             return False
-        if outcome[1] not in (End.FAILED, End.FROZEN) or not (child.kill_at_us or child.has_subprocesses()):
+        if outcome[1] not in (End.FAILED, End.FROZEN) or not child.has_subprocesses():
             del child.overdue[job]
+            if not child.overdue:
+                child.kill_at_us = None  # It has stopped by itself, so its neighbours may take their time.
             return False
         child.overdue[job].verdict = child.overdue[job].verdict or (End(outcome[1]), outcome[2])
         self._condemn(child)

@@ -129,7 +129,7 @@ def _read_unfinished(text: str, at: int) -> Any:
     if text.startswith(_PAIRS, at):
         pairs = _read(text, at + len(_PAIRS))[0]
         found = [pair[:2] for pair in pairs if isinstance(pair, list)] if isinstance(pairs, list) else []
-        return dict(pair for pair in found if len(pair) == 2) or _REST
+        return _trailing_off(dict(pair for pair in found if len(pair) == 2))
     if string := _STRING_START.match(text, at):
         return json.loads(f'{string[0]}"') + "…"
     if text[at : at + 1] not in ("[", "{") or text.startswith('{"$"', at):
@@ -141,4 +141,9 @@ def _read_unfinished(text: str, at: int) -> Any:
         members.append(member)
     if text[at] == "[":
         return members if members and members[-1] is _REST else [*members, _REST]
-    return dict(zip(members[::2], [*members[1::2], _REST], strict=False)) or _REST
+    return _trailing_off(dict(zip(members[::2], [*members[1::2], _REST], strict=False)))
+
+
+def _trailing_off(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """With an ellipsis at its end, unless its last value has one."""
+    return mapping if repr(mapping).rstrip("'\"]}").endswith("…") else mapping | {_REST: _REST}

@@ -6,13 +6,13 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_queuety import conf
-from django_queuety.definition import StepPlan
+from django_queuety.definition import DELIVERY, StepPlan
 from django_queuety.leases import Leases
 from django_queuety.models import Step, Workflow
 from django_queuety.reports import wording
 from django_queuety.reports.workers import Fleet
 from django_queuety.units import SECOND, to_us
-from django_queuety.vocabulary import ASIDES, RunStatus, StepStatus
+from django_queuety.vocabulary import ASIDES, RunStatus, StepKind, StepStatus
 
 _NOTICE_US = 2 * SECOND  # A shorter wait is a worker's ordinary delay.
 
@@ -30,6 +30,10 @@ class Reason:
         return self.sentence
 
 
+def plan_of(run: Workflow, step: Step) -> StepPlan:
+    return DELIVERY if step.kind == StepKind.SIGNAL else run.plan.step(step.position, step.kind)
+
+
 def why_waiting(run: Workflow, step: Step, fleet: Fleet) -> Reason | None:
     """What holds back the run's current step, or its `on_failure` job. None if nothing does. It makes no query."""
     if step.status != StepStatus.RUNNING:
@@ -42,12 +46,13 @@ def why_waiting(run: Workflow, step: Step, fleet: Fleet) -> Reason | None:
     if step.started_us and step.started_us > fleet.now_us:
         when = wording.ahead(step.started_us, fleet.now_us)
         return Reason("delayed", _("It was dispatched with a delay, and starts at %s.") % when)
-    return _lacks_worker(step, fleet) or _limit(step, run.plan.step(step.position, step.kind), fleet.now_us)
+    return _lacks_worker(step, fleet) or _limit(step, plan_of(run, step), fleet.now_us)
 
 
 def _lacks_worker(step: Step, fleet: Fleet) -> Reason | None:
     owners, live = set(Leases(step.leases).owners().values()), {worker.pk for worker in fleet.workers}
-    if not fleet.serving(step.queue) and (step.waiting or not owners & live):
+    serving = fleet.workers if step.kind == StepKind.SIGNAL else fleet.serving(step.queue)
+    if not serving and (step.waiting or not owners & live):
         return Reason("no_worker", _("No worker is serving the queue “%s”.") % step.queue)
     if owners and not owners & live:
         return Reason("worker_lost", _("The worker that held its jobs has gone silent, and another will take them."))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
+from django_queuety import db
+from django_queuety.engine.rows import RUNS
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.failures import FailureGroup, failure_groups
 from django_queuety.reports.reasons import Reason
@@ -13,6 +15,13 @@ from django_queuety.reports.workers import live_fleet
 from django_queuety.vocabulary import StepKind
 
 MOST_STEPS = 20
+
+# It hops through the index from one name to the next, where DISTINCT would read every run.
+_NAMES = (
+    f"WITH RECURSIVE names (name) AS (SELECT min(name) FROM {RUNS} UNION ALL"
+    f" SELECT (SELECT min(w.name) FROM {RUNS} w WHERE w.name > names.name) FROM names WHERE name IS NOT NULL)"
+    " SELECT name FROM names WHERE name IS NOT NULL LIMIT :most"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,10 @@ class RunReport:
 def light_runs() -> QuerySet[Workflow]:
     """Runs without their state, which may be very large."""
     return Workflow.objects.defer("stored_state")
+
+
+def workflow_names(most: int) -> list[str]:
+    return [name for (name,) in db.borrow().query(_NAMES, most=most)]
 
 
 def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_STEPS) -> RunReport:

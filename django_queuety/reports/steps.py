@@ -11,7 +11,7 @@ from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import previews
 from django_queuety.reports.pace import Pace, average_pace, current_pace, elapsed_us
 from django_queuety.reports.previews import Preview
-from django_queuety.reports.reasons import Reason, why_waiting
+from django_queuety.reports.reasons import Reason, plan_of, why_waiting
 from django_queuety.reports.workers import Fleet
 from django_queuety.vocabulary import RunStatus, StepKind
 
@@ -46,10 +46,10 @@ class StepSummary:
 
 
 def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: bool) -> list[StepSummary]:
-    """`steps` are rows of `run`, of any kind but signals."""
+    """`steps` are rows of `run`, of any kind."""
     winners, summaries, now = _winners(steps, with_data), [], fleet.now_us
     for step in steps:
-        plan, pace = run.plan.step(step.position, step.kind), None
+        plan, pace = plan_of(run, step), None
         if step.kind in FAN_OUTS and step.number == run.current_number:
             pace = None if run.status == RunStatus.PAUSED else current_pace(step, plan.needed, now)
         elif step.kind in FAN_OUTS:

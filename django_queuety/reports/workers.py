@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from django_queuety import db
-from django_queuety.models import Worker
+from django_queuety.leases import Leases
+from django_queuety.models import Step, Worker
 
 
 def now_us() -> int:
@@ -30,3 +31,14 @@ def live_fleet() -> Fleet:
 def slots(worker: Worker) -> int:
     """How many jobs it can run at once, `def` and `async def` together."""
     return worker.processes * (worker.threads + worker.async_slots)
+
+
+def held_steps(worker: Worker, most: int = 50) -> list[tuple[Step, int]]:
+    """The steps that it holds jobs of, each with how many."""
+    steps = Step.every.filter(busy=True, leases__contains=f"[{worker.pk},[").select_related("workflow").order_by()
+    held = []
+    for step in steps.only("name", "leases", "workflow__name")[:most]:
+        leases = Leases(step.leases)
+        tokens = [token for token, owner in leases.owners().items() if owner == worker.pk]
+        held.append((step, sum(len(leases.held(token)) for token in tokens)))
+    return held

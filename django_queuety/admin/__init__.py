@@ -1,0 +1,21 @@
+"""The admin. Django imports this package only if its own admin is installed."""
+
+from django.contrib import admin
+
+from django_queuety.admin.jobs import JobAdmin
+from django_queuety.admin.runs import WorkflowAdmin
+from django_queuety.admin.steps import StepAdmin
+from django_queuety.admin.workers import WorkerAdmin
+from django_queuety.models import Job, Step, Worker, Workflow
+
+__all__ = ["JobAdmin", "StepAdmin", "WorkerAdmin", "WorkflowAdmin", "register"]
+
+
+def register(site: admin.AdminSite) -> None:
+    """Add the pages to a site. A model that the site already has keeps its own admin."""
+    for model, pages in ((Workflow, WorkflowAdmin), (Step, StepAdmin), (Job, JobAdmin), (Worker, WorkerAdmin)):
+        if not site.is_registered(model):
+            site.register(model, pages)
+
+
+register(admin.site)

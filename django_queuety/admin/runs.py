@@ -1,0 +1,199 @@
+"""The list of runs, and a run's page."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from django_queuety.admin import cards, marks
+from django_queuety.admin.base import Context
+from django_queuety.admin.deleting import DeletingAdmin
+from django_queuety.admin.filters import NameFilter
+from django_queuety.admin.listing import parse_id
+from django_queuety.admin.operations import OperationsAdmin
+from django_queuety.admin.viewer import Viewer
+from django_queuety.models import Job, Step, Workflow
+from django_queuety.reports import wording
+from django_queuety.reports.failures import cause_counts
+from django_queuety.reports.previews import state_preview
+from django_queuety.reports.reasons import why_waiting
+from django_queuety.reports.route import Route, route
+from django_queuety.reports.runs import RunReport, light_runs, run_report
+from django_queuety.reports.steps import FAN_OUTS, current_steps, latest_fan_outs
+from django_queuety.reports.workers import live_fleet
+from django_queuety.units import to_us
+from django_queuety.vocabulary import VISITS, JobStatus, RunStatus, StepStatus
+
+_NOTHING = "\N{EN DASH}"
+
+
+class WorkflowAdmin(DeletingAdmin, OperationsAdmin):  # type: ignore[misc]
+    actions = ("retry_selected", "cancel_selected", "delete_selected")
+    list_display = ("run", "run_status", "step", "progress", "succeeded", "failed", "winner", "age", "duration")
+    list_filter = ("status", NameFilter, "created_at")
+    ordering = ("-id",)
+    page_template = "django_queuety/run.html"
+    search_fields = ("name",)
+    search_help_text = _("An id, or part of a name, an idempotency key or a unique key.")
+    sortable_by = ("run", "run_status", "age")
+
+    def more_lookups(self) -> Sequence[str]:
+        return ("status__exact", "created_at__gte", "created_at__lt")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Workflow]:
+        return light_runs()
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Workflow], search_term: str
+    ) -> tuple[QuerySet[Workflow], bool]:
+        if not (term := search_term.strip()):
+            return queryset, False
+        named = Q(name__icontains=term) | Q(idempotency_key__icontains=term) | Q(unique_key__icontains=term)
+        pk = parse_id(term.removeprefix("#"))
+        return queryset.filter(named | Q(pk=pk) if pk else named), False
+
+    def prepare_rows(self, viewer: Viewer, rows: list[Any]) -> None:
+        steps, fan_outs, fleet = current_steps(rows), latest_fan_outs(rows), live_fleet()
+        rows[:] = [run for run in rows if run.pk in steps]  # The others were deleted just now.
+        for run in rows:
+            run.at, run.fan_out, run.viewer = steps[run.pk], fan_outs.get(run.pk), viewer
+            run.reason = why_waiting(run, run.at, fleet) if run.status == RunStatus.RUNNING else None
+
+    @admin.display(description=_("run"), ordering="name")
+    def run(self, run: Workflow) -> str:
+        return str(run)
+
+    @admin.display(description=_("status"), ordering="status")
+    def run_status(self, run: Workflow) -> str:
+        return marks.badge(run.status, run.get_status_display())
+
+    @admin.display(description=_("step"))
+    def step(self, run: Any) -> str:
+        if run.reason is None:
+            return str(run.at.name)
+        tone = " q-urgent" if run.reason.needs_operator else ""
+        return format_html('{}<small class="q-why{}">{}</small>', run.at.name, tone, run.reason)
+
+    @admin.display(description=_("progress"))
+    def progress(self, run: Any) -> str:
+        """Through the branches of the fan-out that it is at, or else through its steps."""
+        step, length = run.at, len(run.plan.steps)
+        if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
+            done, total, counts = step.succeeded + step.failed, step.total, marks.branch_counts(step)
+            text = _("%(done)s of %(total)s branches")
+        else:
+            done, total = length if run.status == RunStatus.COMPLETED else step.position, length
+            here = JobStatus(step.status) if run.status != RunStatus.PAUSED else JobStatus.PENDING
+            counts = dict.fromkeys((JobStatus.SUCCEEDED, here, JobStatus.PENDING), 0)
+            counts[JobStatus.SUCCEEDED] = done
+            counts[here] += done < total
+            counts[JobStatus.PENDING] += max(0, total - done - 1)
+            text = _("%(done)s of %(total)s steps")
+        label = text % {"done": wording.number(done), "total": wording.number(total)}
+        return format_html("{}<small>{}</small>", marks.bar(counts, label), label)
+
+    @admin.display(description=_("succeeded"))
+    def succeeded(self, run: Any) -> str:
+        return wording.number(run.fan_out.succeeded) if run.fan_out else _NOTHING
+
+    @admin.display(description=_("failed"))
+    def failed(self, run: Any) -> str:
+        if not run.fan_out or not run.fan_out.failed:
+            return "0" if run.fan_out else _NOTHING
+        return marks.link(run.viewer.jobs(step=run.fan_out.pk, status="failed"), wording.number(run.fan_out.failed))
+
+    @admin.display(description=_("winner"))
+    def winner(self, run: Any) -> str:
+        if not run.fan_out or (index := run.fan_out.winner_index) is None:
+            return _NOTHING
+        return marks.link(run.viewer.page(Job, run.fan_out.job_ids[0] + index), f"#{index}")
+
+    @admin.display(description=_("age"), ordering="-id")
+    def age(self, run: Workflow) -> str:
+        return marks.ago(_epoch_us(run.created_at), _span(run.created_at, None))
+
+    @admin.display(description=_("duration"))
+    def duration(self, run: Workflow) -> str:
+        return _span(run.created_at, run.finished_at)
+
+    def page_context(self, viewer: Viewer, obj: Workflow) -> Context:
+        run, request = obj, viewer.request
+        report, way = run_report(run, with_data=viewer.sees_data), route(run)
+        steps = cards.step_cards(viewer, report.steps, report.now_us)
+        for card, summary in zip(steps, report.steps, strict=True):
+            card["jumped_from"] = summary.step.kind in VISITS and way.arrivals.get(summary.step.visit)
+            if summary is report.current:
+                card["reason"] = None  # It heads the page.
+        causes = sum(len(cause_counts(summary.step)) for summary in report.steps)
+        context = {
+            "title": str(run),
+            "live": run.is_live or any(one.step.status == StepStatus.RUNNING or one.step.busy for one in report.steps),
+            "badge": self.run_status(run),
+            "facts": _facts(run),
+            "buttons": self.buttons(request, run),
+            "history_url": viewer.url(Workflow, "history", run.pk),
+            "delete_url": viewer.url(Workflow, "delete", run.pk) if self.has_delete_permission(request, run) else "",
+            "reason": report.reason,
+            "setback": cards.setback_card(viewer, report.current.step),
+            "retry": report.retry,
+            "failed_step": report.current.step.name,
+            "error": run.error if viewer.sees_data else "",
+            "route": way,
+            "stops": _stops(report, way),
+            "on_failure": run.plan.on_failure,
+            "failures": cards.failure_cards(viewer, report.failures),
+            "more_causes": causes - len(report.failures),
+            "failed_jobs_url": viewer.jobs(run=run.pk, status="failed"),
+            "steps": steps,
+            "earlier_visits": report.earlier_visits and wording.number(report.earlier_visits),
+            "steps_url": viewer.url(Step, "changelist", run=run.pk),
+            "revision": str(run.revision),
+        }
+        # A poll names the state that it has, which is the one part that may be costly to read.
+        if viewer.sees_data and request.headers.get("X-Queuety-Revision") != context["revision"]:
+            state = state_preview(run.pk)
+            urls = [entry.step_id and viewer.jobs(step=entry.step_id) for entry in state.entries]
+            context |= {"state": state, "entries": list(zip(state.entries, urls, strict=True))}
+        return context
+
+
+def _epoch_us(moment: datetime) -> int:
+    aware = moment if timezone.is_aware(moment) else moment.replace(tzinfo=timezone.get_default_timezone())
+    return to_us(aware.timestamp())
+
+
+def _span(start: datetime, end: datetime | None) -> str:
+    return wording.duration(_epoch_us(end or timezone.now()) - _epoch_us(start))
+
+
+def _facts(run: Workflow) -> list[tuple[Any, Any]]:
+    facts = [
+        (_("Created"), wording.moment(_epoch_us(run.created_at))),
+        (_("Finished"), run.finished_at and wording.moment(_epoch_us(run.finished_at))),
+        (_("Duration"), _span(run.created_at, run.finished_at)),
+        (_("Idempotency key"), run.idempotency_key and marks.code(run.idempotency_key)),
+        (_("Unique key"), run.unique_key and marks.code(run.unique_key)),
+    ]
+    return [(label, value) for label, value in facts if value]
+
+
+def _stops(report: RunReport, way: Route) -> list[Context]:
+    """Each step of the definition, with the status to draw it in."""
+    cards_at = {one.step.position: one.step.pk for one in report.steps if one.step.kind in VISITS}
+    run, stops = report.run, []
+    for stop in way.stops:
+        if stop.is_current:
+            status, label = run.status, run.get_status_display()
+        elif stop.visits:
+            status, label = RunStatus.COMPLETED.value, RunStatus.COMPLETED.label
+        else:
+            status, label = JobStatus.PENDING.value, _("not visited")
+        anchor = f"#step-{cards_at[stop.position]}" if stop.position in cards_at else ""
+        stops.append({"plan": stop.plan, "visits": stop.visits, "status": status, "label": label, "anchor": anchor})
+    return stops

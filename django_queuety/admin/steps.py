@@ -1,0 +1,112 @@
+"""The list of steps, and a step's page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from django_queuety.admin import cards, marks
+from django_queuety.admin.base import Context, RunPartAdmin
+from django_queuety.admin.filters import StepFailuresFilter, StepRunFilter
+from django_queuety.admin.listing import parse_id
+from django_queuety.admin.viewer import Viewer
+from django_queuety.models import Step, Workflow
+from django_queuety.reports import wording
+from django_queuety.reports.failures import cause_counts, failure_groups
+from django_queuety.reports.pace import elapsed_us
+from django_queuety.reports.runs import light_runs
+from django_queuety.reports.steps import summarise
+from django_queuety.reports.workers import live_fleet, now_us
+from django_queuety.vocabulary import StepKind, StepStatus
+
+
+class StepAdmin(RunPartAdmin[Step]):
+    list_display = ("step", "run", "step_kind", "step_status", "progress", "jobs", "successes", "failures", "duration")
+    list_filter = ("status", StepFailuresFilter, "kind", StepRunFilter)
+    page_template = "django_queuety/step.html"
+    search_fields = ("name",)
+    search_help_text = _("The start of a step's name, or a run's id.")
+
+    def more_lookups(self) -> Sequence[str]:
+        return ("status__exact", "kind__exact")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Step]:
+        return Step.every.filter(pk__gt=0).defer("argument").order_by()  # The rest belong to deleted runs.
+
+    def get_ordering(self, request: HttpRequest) -> Any:
+        return ("id",) if "run" in request.GET else ("-id",)
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Step], search_term: str
+    ) -> tuple[QuerySet[Step], bool]:
+        if not (term := search_term.strip()):
+            return queryset, False
+        run_id = parse_id(term.removeprefix("#"))
+        return queryset.filter(Q(workflow=run_id) if run_id else Q(name__startswith=term)), False
+
+    def prepare_rows(self, viewer: Viewer, rows: list[Any]) -> None:
+        runs, now = Workflow.objects.only("name").in_bulk({step.workflow_id for step in rows}), now_us()
+        for step in rows:
+            step.run, step.viewer, step.now_us = runs.get(step.workflow_id), viewer, now
+
+    @admin.display(description=_("step"))
+    def step(self, step: Step) -> str:
+        return f"{step.visit}. {step.name}"
+
+    @admin.display(description=_("run"))
+    def run(self, step: Any) -> str:
+        return marks.link(step.viewer.page(Workflow, step.workflow_id), step.run or "")
+
+    @admin.display(description=_("kind"))
+    def step_kind(self, step: Step) -> str:
+        return f"{step.kind} · {step.mode}" if step.kind == StepKind.FOR_EACH else step.get_kind_display()
+
+    @admin.display(description=_("status"))
+    def step_status(self, step: Step) -> str:
+        return marks.badge(step.status, step.get_status_display())
+
+    @admin.display(description=_("progress"))
+    def progress(self, step: Step) -> str:
+        return marks.bar(marks.branch_counts(step))
+
+    @admin.display(description=_("total"))
+    def jobs(self, step: Any) -> str:
+        return marks.link(step.viewer.jobs(step=step.pk), wording.number(step.total))
+
+    @admin.display(description=_("succeeded"))
+    def successes(self, step: Step) -> str:
+        return wording.number(step.succeeded)
+
+    @admin.display(description=_("failed"))
+    def failures(self, step: Any) -> str:
+        return marks.link(step.failed and step.viewer.jobs(step=step.pk, status="failed"), wording.number(step.failed))
+
+    @admin.display(description=_("duration"))
+    def duration(self, step: Any) -> str:
+        return wording.duration(elapsed_us(step, step.now_us))
+
+    def page_context(self, viewer: Viewer, obj: Step) -> Context:
+        step, run, fleet = obj, light_runs().get(pk=obj.workflow_id), live_fleet()
+        [card] = cards.step_cards(viewer, summarise(run, [step], fleet, with_data=viewer.sees_data), fleet.now_us)
+        groups = failure_groups([step])
+        facts = [
+            (_("Run"), marks.link(viewer.page(Workflow, run.pk), run)),
+            (_("Started"), step.started_us and wording.moment(step.started_us)),
+            (_("Finished"), step.finished_us and wording.moment(step.finished_us)),
+            (_("Result key"), step.result_key and marks.code(step.result_key)),
+        ]
+        return {
+            "title": f"{step.visit}. {step.name}",
+            "live": step.status == StepStatus.RUNNING or step.busy,
+            "badge": card["badge"],
+            "facts": [fact for fact in facts if fact[1]],
+            "step": card | {"url": ""},
+            "setback": cards.setback_card(viewer, step),
+            "error": step.error if viewer.sees_data else "",
+            "failures": cards.failure_cards(viewer, groups),
+            "more_causes": len(cause_counts(step)) - len(groups),
+            "failed_jobs_url": viewer.jobs(step=step.pk, status="failed"),
+        }

@@ -13,12 +13,13 @@ import pytest
 from django.conf import settings
 
 from tests.packaging.running import succeed
-from tests.support.commands import READY, ROOT
+from tests.support.commands import READY
+from tests.support.docs import blocks, extract
 from tests.support.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.timeout(300)  # The first test installs Django.
 
-TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
+TUTORIAL = "docs/tutorial.md"
 
 PRESS_RETRY = r"""
 import re
@@ -44,10 +45,6 @@ assert client.post(re.search(r'"(/admin/[^"]+/retry[^"]*)"', page)[1]).status_co
 """
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", TUTORIAL, re.DOTALL | re.MULTILINE)
-
-
 class Project:
     def __init__(self, python, folder, database):
         self.python, self.folder = python, folder
@@ -55,9 +52,9 @@ class Project:
         self._options = {"cwd": folder, "env": inherited | {"PYTHONUNBUFFERED": "1"}}
         self.type("django-admin startproject")
         self.type("python manage.py startapp")
-        for block in blocks("python"):
-            name = re.match(r"# (\S+\.py)\n", block)[1]
-            self.write(name, block, append=name.endswith("settings.py"))
+        for generated in ("apps.py", "tests.py"):  # The tutorial replaces these, and adds to the settings.
+            (folder / "words" / generated).unlink()
+        extract(TUTORIAL, folder)
         if database:
             self.write("mysite/settings.py", f"DATABASES['default'] = {database!r}\n", append=True)
 
@@ -66,7 +63,9 @@ class Project:
             file.write(text)
 
     def _command(self, start):
-        [line] = [line for block in blocks("console") for line in block.splitlines() if line.startswith(start)]
+        [line] = [
+            line for block in blocks(TUTORIAL, "console") for line in block.splitlines() if line.startswith(start)
+        ]
         program, *arguments = shlex.split(line)
         return [self.python.with_name(program), *arguments]
 
@@ -94,7 +93,7 @@ class Project:
         assert process.returncode == 0, log.read_text()
 
     def count_words_in_the_shell(self):
-        self.write("session.txt", "".join(blocks("pycon")))
+        self.write("session.txt", "".join(blocks(TUTORIAL, "pycon")))
         doctest = "import doctest; print(doctest.testfile('session.txt', module_relative=False))"
         assert re.fullmatch(r"TestResults\(failed=0, attempted=[1-9]\d*\)\n", said := self.shell(doctest)), said
 

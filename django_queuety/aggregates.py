@@ -39,6 +39,11 @@ def is_reference(value: str) -> bool:
     return value.startswith(_REFERENCE)
 
 
+def is_aggregate(value: str) -> bool:
+    """Whether a state entry holds an aggregate, by reference or as `write` wrote it."""
+    return value.startswith((_REFERENCE, '{"mode":"'))
+
+
 def _results(rows: Iterable[Row]) -> str:
     entries = [f'{{"index":{id % JOB_STRIDE},"item":{item},"output":{out},"job_id":{id}}}' for id, item, out in rows]
     return ",".join(entries)

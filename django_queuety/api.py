@@ -8,7 +8,7 @@ from uuid import UUID
 from django.apps import apps
 from django.db import IntegrityError
 
-from django_queuety import codec, db
+from django_queuety import codec, context, db
 from django_queuety.definition import NEXT_STEP
 from django_queuety.engine import control
 from django_queuety.engine.start import start
@@ -29,6 +29,12 @@ def _model() -> "type[Workflow]":
     return apps.get_model("django_queuety", "Workflow")
 
 
+def _session() -> db.Session:
+    session = db.borrow()
+    session.skew_us = context.skipped_us.get()
+    return session
+
+
 def dispatch(
     name: str,
     definition: str,
@@ -46,7 +52,7 @@ def dispatch(
     if state and NEXT_STEP in state:
         raise SerializationError(f"Cannot store state[{NEXT_STEP!r}]: only a handler can return that key.")
 
-    model, session = _model(), db.borrow()
+    model, session = _model(), _session()
     while True:
         keys = {"idempotency_key": idempotency_key, "unique_key": unique_key}
         if fields := start(session, name, definition, entries, delay_us=delay_us, **keys):
@@ -99,12 +105,12 @@ def _operate(transition: Callable[[db.Session, int], None], run: RunOrId) -> "Wo
     """Returns the run as it now is: the one given, refreshed."""
     model = _model()
     if isinstance(run, model):
-        transition(db.borrow(), run.pk)
+        transition(_session(), run.pk)
         run.refresh_from_db()
         return run
     if isinstance(run, bool) or not isinstance(run, int | str) or not str(run).strip().isdecimal():
         raise TypeError(f"Expected a workflow run or its id, not {run!r}.")
     if int(run) >= 2**63:
         raise model.DoesNotExist(f"Workflow run {run} does not exist.")
-    transition(db.borrow(), int(run))
+    transition(_session(), int(run))
     return model.objects.get(pk=int(run))

@@ -1,4 +1,4 @@
-"""`current_job`."""
+"""What a handler knows from being called: `current_job`, and the clock that it runs on."""
 
 from contextvars import ContextVar
 from typing import Protocol
@@ -21,6 +21,8 @@ class JobInfo(Protocol):
 
 
 running: ContextVar[JobInfo] = ContextVar("django_queuety.current_job")
+# The waits that `testing.drain` has skipped. What its handlers dispatch or retry must start on the same clock.
+skipped_us: ContextVar[int] = ContextVar("django_queuety.skipped_us", default=0)
 
 
 def _job() -> JobInfo:

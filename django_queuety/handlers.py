@@ -75,8 +75,13 @@ class Handler:
 
     def check_importable(self) -> None:
         module, _, name = self.path.rpartition(".")
-        if not hasattr(sys.modules.get(module), name):
+        found = getattr(sys.modules.get(module), name, None)
+        if found is None:
             raise DefinitionError(f"A worker could not import {self.path}: its module has no such name.")
+        if found is not self.target and inspect.unwrap(self.target, stop=lambda inner: inner is found) is found:
+            raise DefinitionError(
+                f"A worker would import {self.path} without its wrapper. Decorate it where it is defined."
+            )
 
 
 def examine(target: Any, kind: str) -> Handler:

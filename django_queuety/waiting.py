@@ -116,9 +116,11 @@ class _Watcher:
         with self._lock:
             if self._bell is None:
                 self._bell, ear = socket.socketpair()
+                self._bell.setblocking(False)
                 threading.Thread(target=self._run, args=(self._bell, ear), name="queuety-wait", daemon=True).start()
             if not self._unchecked:
-                self._bell.send(b"!")
+                with suppress(BlockingIOError):  # A busy thread has yet to hear the earlier rings.
+                    self._bell.send(b"!")
             self._waiters.setdefault(run_id, set()).add(future)
             self._unchecked.add(run_id)
         try:
@@ -158,23 +160,25 @@ class _Watcher:
                     wanted |= {run_id for hint in hints for run_id in _ids(hint) if run_id in self._waiters}
                 if self._waiters:
                     last_needed = now
-            if wanted:
-                self._deliver(_read_ended(session, wanted))
+                # Taken before the read: one who comes later may have retried the run that the read saw as failed.
+                futures = {run_id: list(self._waiters[run_id]) for run_id in wanted & self._waiters.keys()}
+            if futures:
+                _deliver(_read_ended(session, futures), futures)
             elif any(key.fileobj is ear for key, _ in selector.select(min(next_poll - now, _IDLE_SECONDS))):
                 ear.recv(4096)
-
-    def _deliver(self, ended: dict[int, Ending]) -> None:
-        with self._lock:
-            due = [(future, ending) for run_id, ending in ended.items() for future in self._waiters.get(run_id, ())]
-        for future, ending in due:
-            with suppress(InvalidStateError):  # Its waiter gave up, or has yet to take an earlier delivery.
-                future.set_result(ending)
 
     def _retire(self) -> bool:
         with self._lock:
             if not self._waiters:
                 self._bell, self._unchecked = None, set()
             return self._bell is None
+
+
+def _deliver(ended: dict[int, Ending], futures: dict[int, list[Future[Ending]]]) -> None:
+    for run_id, ending in ended.items():
+        for future in futures[run_id]:
+            with suppress(InvalidStateError):  # Its waiter gave up, or has yet to take an earlier delivery.
+                future.set_result(ending)
 
 
 def _ids(hint: str) -> Iterator[int]:

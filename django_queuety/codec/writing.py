@@ -135,7 +135,7 @@ def _write_dict(values: Mapping[Any, Any], depth: int, room: int) -> str:
             name = quote(key)
         else:
             name = write_key(key)
-            plain = plain and name[0] == '"'
+            plain = plain and name[0] == '"' and name != '"$"'
         try:
             text = write(value, depth - 1, room)
         except Refusal as refusal:

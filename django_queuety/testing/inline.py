@@ -1,25 +1,26 @@
-"""Running workflows in tests, with no worker."""
+"""A worker with one thread, the caller's, and a clock that jumps over waits."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
-from typing import Any
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connections
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import F
 
-from django_queuety import db
+from django_queuety import context, db
 from django_queuety.engine.messages import SUCCEEDED, Outcome, Reports
+from django_queuety.engine.presence import view_steps
 from django_queuety.engine.rows import StepRow
 from django_queuety.engine.tick import Engine, Tick
 from django_queuety.exceptions import QueuetyError
-from django_queuety.models import Workflow
+from django_queuety.models import RateLimit, Workflow
 from django_queuety.runner import Lease, RunningJob, Work, arun, run
+from django_queuety.testing.autocommit import AsIfAutocommit
+from django_queuety.units import SECOND
 from django_queuety.vocabulary import Pool
-
-__all__ = ["drain"]
 
 _WORKER = 0
 _STEPS = 50
@@ -27,69 +28,46 @@ _BATCH = 200
 _ASYNC_SLOTS = 100
 
 
-def drain(*, max_runs: int = 1000) -> int:
-    """Run all pending jobs and deliver all signals, through the real engine. Returns the number of attempts made.
-
-    Backoffs, delays and rate limits are skipped, not waited for. It raises `QueuetyError` once handlers and
-    receivers have dispatched more than `max_runs` runs, which is how work that never ends shows itself.
-    """
-    with ExitStack() as stack:
-        guards = [
-            stack.enter_context(_as_if_autocommit(wrapper)) for wrapper in connections.all() if wrapper.in_atomic_block
-        ]
-        return _Drain(max_runs, guards).finish()
-
-
-@contextmanager
-def _as_if_autocommit(wrapper: BaseDatabaseWrapper) -> Iterator[Callable[[], None]]:
-    """In a test's transaction, let a failed statement undo only itself, as it would in a worker."""
-    depth, was_broken = len(wrapper.atomic_blocks), wrapper.needs_rollback
-
-    def mend() -> None:
-        if len(wrapper.atomic_blocks) == depth:
-            wrapper.needs_rollback = was_broken
-
-    def guard(execute: Callable[..., Any], sql: str, *arguments: Any) -> Any:
-        if len(wrapper.atomic_blocks) > depth or "SAVEPOINT" in str(sql)[:30]:
-            return execute(sql, *arguments)
-        mend()
-        with wrapper.connection.transaction() if wrapper.vendor == "postgresql" else ExitStack():
-            return execute(sql, *arguments)
-
-    with wrapper.execute_wrapper(guard):
-        yield mend
-
-
-class _Drain:
-    """A worker with one thread, the caller's."""
-
+class InlineWorker:
     queues = ()
 
-    def __init__(self, max_runs: int, guards: list[Callable[[], None]]) -> None:
+    def __init__(self, max_runs: int, max_repeats: int, guards: list[AsIfAutocommit]) -> None:
         self._session = db.borrow()
         self._engine = Engine(self._session, _WORKER, self)
         self._guards = guards
-        self._max_runs = max_runs
+        self._max_runs, self._max_repeats = max_runs, max_repeats
         self._last_run = Workflow.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
         self._new_runs = self._attempts = 0
+        self._starts = Counter[tuple[int, str, str, int]]()
+        self._endless = ""  # Why it gives up. It first records what it holds, so that a later drain can go on.
         self._reports: Reports = {}
         self._works: dict[tuple[int, int], Work] = {}
         self._tasks: dict[asyncio.Task[Outcome], RunningJob] = {}
 
     def finish(self) -> int:
+        """Call it in a context of its own."""
         while True:
             tick, jobs = self._round()
             if jobs:
                 async_to_sync(self._run_async)(jobs)
             elif not self._reports and not tick.again and tick.contended is None:
-                if tick.wake_in_us is None:
-                    return self._attempts
+                if tick.wake_in_us is None or self._endless:
+                    break
                 self._session.skew_us += max(tick.wake_in_us, 0)
+                context.skipped_us.set(self._session.skew_us)
+        if skipped := self._session.skew_us:
+            # The clock goes back now, and a key's pace must not stay in the future.
+            RateLimit.objects.update(next_us=F("next_us") - skipped, line_us=F("line_us") - skipped)
+        if self._endless:
+            raise QueuetyError(f"drain() gave up: {self._endless}")
+        return self._attempts
 
     def shunned(self) -> Collection[str]:
         return ()
 
     def step_limits(self) -> dict[str, int]:
+        if self._endless:
+            return {}
         return {pool.value: _STEPS for pool in Pool if pool != Pool.ASYNC or len(self._tasks) < _ASYNC_SLOTS}
 
     def allot(self, offers: list[tuple[StepRow, int]]) -> list[int]:
@@ -101,13 +79,13 @@ class _Drain:
             else:
                 # One at a time, so that a win or a failure stops the rest; only a long fan-out earns batches.
                 most = min(1 + step.succeeded // 20, _BATCH) if step.plan.may_prefetch else 1
-            counts.append(min(available, most) if step.priority == top else 0)
+            counts.append(min(available, most) if step.priority == top and not self._endless else 0)
             slots -= counts[-1] if step.pool == Pool.ASYNC else 0
         return counts
 
     def _round(self) -> tuple[Tick, list[RunningJob]]:
         """One tick, and its `def` jobs. Returns the async ones."""
-        self._mend()
+        self._settle()
         self._count_runs()
         tick = self._engine.tick(self._reports)
         self._reports = tick.unrecorded
@@ -119,11 +97,15 @@ class _Drain:
             if claim.task.plan.pool == Pool.ASYNC:
                 awaiting += jobs
                 continue
-            for job in jobs:
-                self._report(job, outcome := copy_context().run(run, job))
-                self._mend()
-                if outcome[1] != SUCCEEDED:
-                    lease.recall(revoke=False)
+            with _revoking(lease, claim.deadline_in_us):
+                for job in jobs:
+                    self._report(job, outcome := copy_context().run(run, job))
+                    self._settle()
+                    if outcome[1] != SUCCEEDED:
+                        lease.recall(revoke=False)
+        # A handler may have cancelled a run whose async jobs are still going.
+        if unseen := {job.lease.key[0] for job in self._tasks.values()} - tick.views.keys():
+            tick.views |= view_steps(self._session, unseen)
         return tick, awaiting
 
     async def _run_async(self, jobs: list[RunningJob]) -> None:
@@ -156,8 +138,7 @@ class _Drain:
 
     def _stop_unwanted(self, tick: Tick) -> None:
         for task, job in self._tasks.items():
-            view = tick.views.get(job.lease.key[0])
-            if view and job.lease.token not in view.owners:
+            if self._endless or job.lease.token not in tick.views[job.lease.key[0]].owners:
                 job.lease.recall(revoke=True)
                 if job.started_us and not task.cancelling():
                     task.cancel()
@@ -165,19 +146,41 @@ class _Drain:
     def _report(self, job: RunningJob, outcome: Outcome) -> None:
         if outcome[1] != SUCCEEDED and outcome[2] and outcome[2].error_type == "KeyboardInterrupt":
             raise KeyboardInterrupt
-        self._attempts += bool(job.started_us) and job.lease.work.task.plan.pool != Pool.SIGNAL
         self._reports.setdefault(job.lease.key, []).append(outcome)
+        plan = job.lease.work.task.plan
+        if job.started_us and plan.pool != Pool.SIGNAL:
+            self._attempts += 1
+            self._starts[key := (job.workflow_id, job.step, plan.kind, job.index)] += 1
+            if self._starts[key] > self._max_repeats:
+                self._endless = (
+                    f"step {job.step!r} of run {job.workflow_id} has started more than {self._max_repeats:,} times. "
+                    "If this run does end, pass a larger max_repeats."
+                )
 
-    def _mend(self) -> None:
-        for mend in self._guards:
-            mend()
+    def _settle(self) -> None:
+        for guard in self._guards:
+            guard.settle()
 
     def _count_runs(self) -> None:
-        new = list(Workflow.objects.filter(pk__gt=self._last_run).order_by("pk").values_list("pk", "name"))
-        self._new_runs += len(new)
-        if self._new_runs > self._max_runs:
-            raise QueuetyError(
-                f"drain() gave up: its jobs have dispatched more than {self._max_runs:,} runs, the last of "
-                f"{new[-1][1]!r}. If this work does end, pass a larger max_runs."
-            )
-        self._last_run = new[-1][0] if new else self._last_run
+        for run_id, name in Workflow.objects.filter(pk__gt=self._last_run).order_by("pk").values_list("pk", "name"):
+            self._last_run = run_id
+            self._new_runs += 1
+            if self._new_runs > self._max_runs:
+                self._endless = (
+                    f"its jobs have dispatched more than {self._max_runs:,} runs, the last of {name!r}. "
+                    "If this work does end, pass a larger max_runs."
+                )
+
+
+@contextmanager
+def _revoking(lease: Lease, deadline_in_us: int | None) -> Iterator[None]:
+    """Nothing can stop a `def` handler in this thread, but it can see `current_job.cancelled` at the deadline."""
+    if deadline_in_us is None:
+        yield
+        return
+    timer = threading.Timer(deadline_in_us / SECOND, lambda: lease.recall(revoke=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,219 @@
+"""Stored values: what one handler returns is what the next one gets."""
+
+import enum
+from collections import OrderedDict, defaultdict, namedtuple
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pytest
+from django.db.models import Count, IntegerChoices, TextChoices
+from django.http import QueryDict
+from django.utils.safestring import mark_safe
+from django.utils.translation import gettext_lazy
+from hypothesis import given
+from hypothesis import strategies as st
+
+from django_queuety import SerializationError, codec, workflow
+from django_queuety.models import Workflow
+from tests.app.models import Account
+from tests.behaviour.common import echo, errors, fan_out, finished, nothing, outputs, run_items
+
+AWKWARD = ["$", "v", '{"$":', "\0", "\ud800", "\udc00", "\ud83d\ude00", "😀", "\t", "\n", ",\r", '"', "\\", "%s", ":x"]
+texts = st.text(max_size=5) | st.lists(st.sampled_from(AWKWARD), max_size=3).map("".join)
+keys = texts | st.integers()
+zones = st.sampled_from([None, UTC, timezone(timedelta(hours=-3, seconds=7)), ZoneInfo("Europe/Berlin")])
+values = st.recursive(
+    st.one_of(
+        st.none(),
+        st.booleans(),
+        st.integers(),
+        st.floats(allow_nan=False, allow_infinity=False),
+        st.decimals(allow_nan=False, allow_infinity=False),
+        texts,
+        st.uuids(),
+        st.dates(),
+        st.timedeltas(),
+        st.times(timezones=zones),
+        st.datetimes(timezones=zones),
+    ),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner, max_size=4),
+    max_leaves=10,
+)
+
+
+def assert_same(found, expected):
+    """`repr` tells 1 from 1.0 and shows the order of keys; `==` tells two surrogates from one character."""
+    assert (found, repr(found)) == (expected, repr(expected))
+
+
+@given(values)
+def test_a_value_round_trips_as_printable_ascii(value):
+    text = codec.encode(value)
+    assert text.isascii() and text.isprintable()
+    assert_same(codec.decode(text), value)
+
+
+@given(st.dictionaries(keys, values, max_size=4))
+def test_a_state_and_its_lists_are_cut_without_being_parsed(state):
+    entries = codec.split_state(codec.join_state(codec.encode_state(state)))
+    assert_same({codec.decode(key): codec.decode(text) for key, text in entries.items()}, state)
+    for text, value in zip(entries.values(), state.values(), strict=True):
+        assert codec.count_items(text) == (len(value) if isinstance(value, list) else None)
+        if isinstance(value, list):
+            assert_same([codec.decode(item) for item in codec.split_items(text)], value)
+
+
+SAMPLES = [
+    *AWKWARD,
+    *(None, True, -(10**4300) + 1, 2**64, -0.0, 1.0, 1e308, 5e-324, Decimal("1.10"), UUID(int=7)),
+    *(date.min, time(1, 2, 3, 4), timedelta.min, datetime.max, datetime(2020, 1, 1, tzinfo=UTC)),
+    datetime(2021, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
+    {"z": 1, "a": 2, 1: "int", "1": "str", "\0\ud800": []},
+    {"$": "aggregate", "v": 1},
+    {"$": "uuid", "v": "no"},
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_values_survive_every_hand_over(db, handler, stream):
+    @handler
+    def plan(state):
+        return {"items": list(state["given"].values()), 5: state["given"]}
+
+    @handler
+    async def reducer(state, for_each):
+        return {"results": for_each["results"]}
+
+    flow = workflow("w").then(plan).for_each("items", echo, "out", reducer_class=reducer, stream_results=stream)
+    run = finished(flow.dispatch({"given": dict(enumerate(SAMPLES))}))
+    jobs = run.steps.last().jobs.all()
+    for found in (run.state[5].values(), outputs(run.state), (job.item for job in jobs), (job.output for job in jobs)):
+        assert_same(list(found), SAMPLES)
+
+
+class Colour(TextChoices):
+    RED = "r"
+    TAG = "$"
+
+
+class Size(IntegerChoices):
+    BIG = 3
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        ((1, (2,)), [1, [2]]),
+        (range(3, 0, -1), [3, 2, 1]),
+        (namedtuple("Pair", "a b")(1, 2), [1, 2]),
+        ([Colour.RED, Size.BIG], ["r", 3]),
+        ({Colour.TAG: 1}, {"$": 1}),
+        ({Size.BIG: 1, gettext_lazy("key"): 2}, {3: 1, "key": 2}),
+        (enum.Enum("Mixed", {"A": "a"}, type=str).A, "a"),
+        (enum.IntFlag("Bits", "A B")(3), 3),
+        ([gettext_lazy("text"), mark_safe("<b>")], ["text", "<b>"]),
+        ([OrderedDict(a=1), defaultdict(list, b=[])], [{"a": 1}, {"b": []}]),
+    ],
+)
+def test_what_becomes_a_plain_value(value, plain):
+    found = codec.decode(codec.encode(value))
+    assert_same(found, plain)
+    assert type(found) is type(plain)
+
+
+def test_a_queryset_becomes_its_keys_or_its_rows(db):
+    a, b = (Account.objects.create(name=name).pk for name in "ab")
+    accounts = Account.objects.order_by("-name")
+    evaluated = accounts.all()
+    list(evaluated)
+    for queryset, expected in [
+        (accounts, [b, a]),
+        (evaluated, [b, a]),
+        (accounts[1:], [a]),
+        (accounts.none(), []),
+        (accounts.prefetch_related("entries").annotate(n=Count("entries")).filter(n=0), [b, a]),
+        (Account.objects.filter(pk=a).union(Account.objects.filter(pk=b)).order_by("name"), [a, b]),
+        (accounts.values("name"), [{"name": "b"}, {"name": "a"}]),
+        (accounts.values_list("pk", "name", named=True), [[b, "b"], [a, "a"]]),
+        (accounts.values_list("name", flat=True), ["b", "a"]),
+    ]:
+        assert outputs(run_items(queryset, echo).state["out"]) == expected
+
+
+def test_an_async_handler_may_return_a_queryset(db, handler):
+    @handler
+    async def plan(state):
+        return {"items": Account.objects.all()}
+
+    account = Account.objects.create()
+    assert finished(workflow("w").then(plan).dispatch()).state == {"items": [account.pk]}
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (float("nan"), "not a finite number"),
+        (float("-inf"), "not a finite number"),
+        (Decimal("NaN"), "not a finite number"),
+        (10**4300, "4,300 digits"),
+        ({None: 1}, "not NoneType"),
+        ({True: 1}, "not bool"),
+        ({1.5: 1}, "not float"),
+        ({(1,): 1}, "not tuple"),
+        ({1}, "set is not a storable type; use a list"),
+        (b"x", "bytes"),
+        (Account(pk=1), "store its primary key"),
+        (enum.Enum("Plain", "A").A, "Plain"),
+        (iter([]), "use a list"),
+        (QueryDict("a=1&a=2"), "QueryDict"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_anything_else_is_refused_with_its_path(db, handler, value, reason):
+    with pytest.raises(SerializationError, match=rf"state\['a'\]\[1\]\['b'\]: .*{reason}"):
+        fan_out().dispatch({"a": [0, {"b": value}]})
+    assert not Workflow.objects.exists()
+
+    @handler
+    def branch(state, item, index):
+        return {"b": [value]}
+
+    run = run_items([0], branch)
+    assert errors(run) == ["SerializationError"]
+    assert "output['b'][0]" in run.error and reason in run.error
+
+
+@pytest.mark.parametrize("state", [[], "text", 0, QueryDict("a=1"), {"_next_step": "nothing"}, {None: 1}])
+def test_a_state_is_a_dict_of_data(state):
+    with pytest.raises(SerializationError, match="Cannot store state"):
+        workflow("w").then(nothing).dispatch(state)
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise RuntimeError("no words")
+
+
+@pytest.mark.parametrize(
+    ("error", "recorded"),
+    [
+        (ValueError("a\0b\ud800c"), r"a\x00b\ud800c"),
+        (ValueError("😀 %s :name \t\n"), "😀 %s :name \t\n"),
+        (ValueError("x" * 1_000_000), "characters cut"),
+        (Unspeakable(), "cannot be read"),
+        (ExceptionGroup("several", [Unspeakable()]), "several"),
+    ],
+    ids=["NUL", "marks", "long", "__str__", "group"],
+)
+def test_recording_an_error_never_fails(db, handler, signal_log, error, recorded):
+    @handler
+    def branch(state, item, index):
+        raise error
+
+    for tolerated in (1, 0):
+        run = run_items([0], branch, max_attempts=1, max_failures=tolerated)
+        [failure] = run.state["out"]["failures"]
+        assert failure["error_type"] == type(error).__name__ and recorded in failure["error_message"]
+    assert recorded in run.error == signal_log.get(signal="workflow_failed").error

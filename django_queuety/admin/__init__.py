@@ -1,5 +1,7 @@
 """The admin. Django imports this package only if its own admin is installed."""
 
+from typing import Any
+
 from django.contrib import admin
 
 from django_queuety.admin.jobs import JobAdmin
@@ -10,10 +12,12 @@ from django_queuety.models import Job, Step, Worker, Workflow
 
 __all__ = ["JobAdmin", "StepAdmin", "WorkerAdmin", "WorkflowAdmin", "register"]
 
+_ADMINS: dict[Any, Any] = {Workflow: WorkflowAdmin, Step: StepAdmin, Job: JobAdmin, Worker: WorkerAdmin}
+
 
 def register(site: admin.AdminSite) -> None:
     """Add the pages to a site. A model that the site already has keeps its own admin."""
-    for model, pages in ((Workflow, WorkflowAdmin), (Step, StepAdmin), (Job, JobAdmin), (Worker, WorkerAdmin)):
+    for model, pages in _ADMINS.items():
         if not site.is_registered(model):
             site.register(model, pages)
 

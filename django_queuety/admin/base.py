@@ -1,7 +1,7 @@
 """What the four admins share: rows are read-only, and every page has a bounded cost."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from django.conf import settings
 from django.contrib import admin, messages
@@ -36,7 +36,7 @@ class ReadOnlyAdmin(_ModelAdmin[M]):
     list_per_page = list_max_show_all = 50
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
-    sortable_by: Any = ()
+    sortable_by: ClassVar[tuple[str, ...]] = ()
 
     page_template: str  # It is also what a live page polls, so it extends the template named `frame`.
 

@@ -44,6 +44,7 @@ class JobChangeList(BoundedChangeList):
 
 
 class JobAdmin(RunPartAdmin[Job]):
+    list_display_links = None
     list_filter = (JobStatusFilter, CauseFilter, JobStepFilter, JobRunFilter)
     page_template = "django_queuety/job.html"
     search_fields = ("index",)
@@ -57,7 +58,7 @@ class JobAdmin(RunPartAdmin[Job]):
 
     def get_list_display(self, request: HttpRequest) -> Any:
         data = ("branch_item", "outcome") if self.viewer(request).sees_data else ("outcome",)
-        return ("job", "run", "job_status", *data, "duration")
+        return ("job", "job_status", *data, "duration")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         # A deleted run's steps linger under negated ids until their jobs have been swept away.
@@ -106,12 +107,9 @@ class JobAdmin(RunPartAdmin[Job]):
             job.shown_item, job.shown_output = values.get(job.pk, (None, None))
 
     @admin.display(description=_("job"))
-    def job(self, job: Job) -> str:
-        return _("%s (reducer)") % job.step.name if job.step.kind == StepKind.REDUCER else str(job)
-
-    @admin.display(description=_("run"))
-    def run(self, job: Any) -> str:
-        return marks.link(job.viewer.page(Workflow, job.step.workflow_id), job.step.workflow)
+    def job(self, job: Any) -> str:
+        run = marks.link(job.viewer.page(Workflow, job.step.workflow_id), job.step.workflow)
+        return format_html("<b>{}</b><small>{}</small>", marks.link(job.viewer.page(Job, job.pk), _name(job)), run)
 
     @admin.display(description=_("status"))
     def job_status(self, job: Job) -> str:
@@ -154,7 +152,7 @@ class JobAdmin(RunPartAdmin[Job]):
             (_("Worker"), worker),
         ]
         return {
-            "title": self.job(job),
+            "title": _name(job),
             "live": job.status in (JobStatus.RUNNING, JobStatus.PENDING) and run.is_live,
             "badge": self.job_status(job),
             "facts": [fact for fact in facts if fact[1]],
@@ -164,6 +162,10 @@ class JobAdmin(RunPartAdmin[Job]):
             "attempts": [_attempt(viewer, attempt) for attempt in attempts],
             "attempt_page": attempts,
         }
+
+
+def _name(job: Job) -> str:
+    return _("%s (reducer)") % job.step.name if job.step.kind == StepKind.REDUCER else str(job)
 
 
 def _values(viewer: Viewer, jobs: list[Job], limit: int) -> dict[int, tuple[Any, Any]]:

@@ -48,6 +48,8 @@ class BoundedChangeList(ChangeList):
 
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
+        if not self.has_active_filters and not self.query:
+            self.full_result_count = self.result_count  # Or Django offers to show all, with all on show.
         self.result_list = list(self.result_list)
         self.model_admin.prepare_rows(self.model_admin.viewer(request), self.result_list)
 

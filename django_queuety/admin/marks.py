@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
+from django.utils.translation import gettext as _
 
+from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Step
 from django_queuety.reports import wording
 from django_queuety.vocabulary import JobStatus, StepStatus
@@ -40,7 +42,20 @@ def branch_counts(step: Step) -> dict[JobStatus, int]:
     }
 
 
-def bar(counts: Mapping[JobStatus, int], label: str = "") -> SafeString:
+def outcomes(viewer: Viewer, step: Step) -> list[str]:
+    """How many of its jobs succeeded, and a link to any that failed."""
+    found = [_("%s succeeded") % wording.number(step.succeeded)]
+    if step.failed:
+        url = viewer.jobs(step=step.pk, status=JobStatus.FAILED.value)
+        found.append(link(url, format_html('<b class="q-error">{}</b>', _("%s failed") % wording.number(step.failed))))
+    return found
+
+
+def gauge(counts: Mapping[JobStatus, int], label: str) -> SafeString:
+    return format_html('<span class="q-gauge">{}<small>{}</small></span>', bar(counts), label)
+
+
+def bar(counts: Mapping[JobStatus, int]) -> SafeString:
     present = {status: count for status, count in counts.items() if count}
     weights = {status: max(count / sum(present.values()), _THINNEST) for status, count in present.items()}
     segments, left = [], 0.0
@@ -48,6 +63,7 @@ def bar(counts: Mapping[JobStatus, int], label: str = "") -> SafeString:
         width = 100 * weight / sum(weights.values())
         segments.append((status.value, f"{left:.2f}", f"{width:.2f}"))
         left += width
-    label = label or ", ".join(f"{wording.number(count)} {status.label}" for status, count in present.items())
     rectangles = format_html_join("", '<rect class="q-{}" x="{}%" width="{}%" height="100%"/>', segments)
-    return format_html('<svg class="q-bar" role="img"><title>{}</title>{}</svg>', label, rectangles)
+    return format_html(
+        '<svg class="q-bar" aria-hidden="true">{}</svg>', rectangles
+    )  # Its numbers are always beside it.

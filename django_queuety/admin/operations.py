@@ -73,7 +73,7 @@ RESUME = Operation(
 )
 
 
-class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):  # type: ignore[misc]
+class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
     @RETRY.as_button()  # type: ignore[untyped-decorator]
     def retry(self, request: HttpRequest, object_id: str) -> HttpResponse:
         return self._operate(request, object_id, RETRY)
@@ -161,7 +161,7 @@ class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):  # type: igno
                 self.log_change(request, run, _("Retried: %s.") % retry.summary if retry else str(operation.done))
         except (InvalidTransition, Workflow.DoesNotExist):
             # The exception's own text may quote the run's error, which is users' data.
-            why = _("someone else changed it just now.")
+            why: object = _("someone else changed it just now.")
         except DefinitionError as error:
             why = str(error) if self.viewer(request).sees_data else _("a handler's config() is not valid.")
         except OperationalError as error:

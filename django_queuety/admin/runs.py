@@ -8,7 +8,7 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety.admin import cards, marks
@@ -30,12 +30,10 @@ from django_queuety.reports.workers import live_fleet
 from django_queuety.units import to_us
 from django_queuety.vocabulary import VISITS, JobStatus, RunStatus, StepStatus
 
-_NOTHING = "\N{EN DASH}"
 
-
-class WorkflowAdmin(DeletingAdmin, OperationsAdmin):  # type: ignore[misc]
+class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
     actions = ("retry_selected", "cancel_selected", "delete_selected")
-    list_display = ("run", "run_status", "step", "progress", "succeeded", "failed", "winner", "age", "duration")
+    list_display = ("run", "run_status", "progress", "branches", "age")
     list_filter = ("status", NameFilter, "created_at")
     ordering = ("-id",)
     page_template = "django_queuety/run.html"
@@ -73,54 +71,28 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):  # type: ignore[misc]
     def run_status(self, run: Workflow) -> str:
         return marks.badge(run.status, run.get_status_display())
 
-    @admin.display(description=_("step"))
-    def step(self, run: Any) -> str:
-        if run.reason is None:
-            return str(run.at.name)
-        tone = " q-urgent" if run.reason.needs_operator else ""
-        return format_html('{}<small class="q-why{}">{}</small>', run.at.name, tone, run.reason)
-
-    @admin.display(description=_("progress"))
+    @admin.display(description=_("current step"))
     def progress(self, run: Any) -> str:
-        """Through the branches of the fan-out that it is at, or else through its steps."""
-        step, length = run.at, len(run.plan.steps)
-        if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
-            done, total, counts = step.succeeded + step.failed, step.total, marks.branch_counts(step)
-            text = _("%(done)s of %(total)s branches")
-        else:
-            done, total = length if run.status == RunStatus.COMPLETED else step.position, length
-            here = JobStatus(step.status) if run.status != RunStatus.PAUSED else JobStatus.PENDING
-            counts = dict.fromkeys((JobStatus.SUCCEEDED, here, JobStatus.PENDING), 0)
-            counts[JobStatus.SUCCEEDED] = done
-            counts[here] += done < total
-            counts[JobStatus.PENDING] += max(0, total - done - 1)
-            text = _("%(done)s of %(total)s steps")
-        label = text % {"done": wording.number(done), "total": wording.number(total)}
-        return format_html("{}<small>{}</small>", marks.bar(counts, label), label)
+        counts, label = _progress(run, run.at)
+        tone = "q-urgent" if run.reason and run.reason.needs_operator else "q-why"
+        reason = format_html('<small class="{}">{}</small>', tone, run.reason) if run.reason else ""
+        return format_html("{}{}{}", run.at.name, marks.gauge(counts, label), reason)
 
-    @admin.display(description=_("succeeded"))
-    def succeeded(self, run: Any) -> str:
-        return wording.number(run.fan_out.succeeded) if run.fan_out else _NOTHING
-
-    @admin.display(description=_("failed"))
-    def failed(self, run: Any) -> str:
-        if not run.fan_out or not run.fan_out.failed:
-            return "0" if run.fan_out else _NOTHING
-        return marks.link(run.viewer.jobs(step=run.fan_out.pk, status="failed"), wording.number(run.fan_out.failed))
-
-    @admin.display(description=_("winner"))
-    def winner(self, run: Any) -> str:
-        if not run.fan_out or (index := run.fan_out.winner_index) is None:
-            return _NOTHING
-        return marks.link(run.viewer.page(Job, run.fan_out.job_ids[0] + index), f"#{index}")
+    @admin.display(description=_("last fan-out"))
+    def branches(self, run: Any) -> str:
+        if (step := run.fan_out) is None:
+            return ""
+        lines = marks.outcomes(run.viewer, step)
+        if step.winner_index is not None:
+            winner = run.viewer.page(Job, step.job_ids[0] + step.winner_index)
+            lines.append(marks.link(winner, _("winner #%s") % step.winner_index))
+        return format_html_join("", "<small>{}</small>", zip(lines))
 
     @admin.display(description=_("age"), ordering="-id")
     def age(self, run: Workflow) -> str:
-        return marks.ago(_epoch_us(run.created_at), _span(run.created_at, None))
-
-    @admin.display(description=_("duration"))
-    def duration(self, run: Workflow) -> str:
-        return _span(run.created_at, run.finished_at)
+        age = marks.ago(_epoch_us(run.created_at), _span(run.created_at, None))
+        took = _("took %s") % _span(run.created_at, run.finished_at) if run.finished_at else ""
+        return format_html("{}<small>{}</small>", age, took)
 
     def page_context(self, viewer: Viewer, obj: Workflow) -> Context:
         run, request = obj, viewer.request
@@ -172,6 +144,18 @@ def _span(start: datetime, end: datetime | None) -> str:
     return wording.duration(_epoch_us(end or timezone.now()) - _epoch_us(start))
 
 
+def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
+    """Through the branches of the fan-out that it is at, or else through its steps."""
+    if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
+        values = {"done": wording.number(step.succeeded + step.failed), "total": wording.number(step.total)}
+        return marks.branch_counts(step), _("%(done)s of %(total)s branches") % values
+    total = len(run.plan.steps)
+    done = total if run.status == RunStatus.COMPLETED else step.position
+    counts = {JobStatus.SUCCEEDED: done, JobStatus.FAILED: int(run.status == RunStatus.FAILED)}
+    counts[JobStatus.PENDING] = total - sum(counts.values())
+    return counts, _("step %(at)s of %(total)s") % {"at": min(total, done + 1), "total": total}
+
+
 def _facts(run: Workflow) -> list[tuple[Any, Any]]:
     facts = [
         (_("Created"), wording.moment(_epoch_us(run.created_at))),
@@ -191,9 +175,9 @@ def _stops(report: RunReport, way: Route) -> list[Context]:
         if stop.is_current:
             status, label = run.status, run.get_status_display()
         elif stop.visits:
-            status, label = RunStatus.COMPLETED.value, RunStatus.COMPLETED.label
+            status, label = RunStatus.COMPLETED.value, str(RunStatus.COMPLETED.label)
         else:
-            status, label = JobStatus.PENDING.value, _("not visited")
+            status, label = JobStatus.PENDING.value, str(_("not visited"))
         anchor = f"#step-{cards_at[stop.position]}" if stop.position in cards_at else ""
         stops.append({"plan": stop.plan, "visits": stop.visits, "status": status, "label": label, "anchor": anchor})
     return stops

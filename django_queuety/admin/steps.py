@@ -6,6 +6,7 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
+from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety.admin import cards, marks
@@ -24,7 +25,7 @@ from django_queuety.vocabulary import StepKind, StepStatus
 
 
 class StepAdmin(RunPartAdmin[Step]):
-    list_display = ("step", "run", "step_kind", "step_status", "progress", "jobs", "successes", "failures", "duration")
+    list_display = ("step", "run", "step_status", "jobs", "outcomes", "duration")
     list_filter = ("status", StepFailuresFilter, "kind", StepRunFilter)
     page_template = "django_queuety/step.html"
     search_fields = ("name",)
@@ -54,35 +55,25 @@ class StepAdmin(RunPartAdmin[Step]):
 
     @admin.display(description=_("step"))
     def step(self, step: Step) -> str:
-        return f"{step.visit}. {step.name}"
+        kind = f"{step.kind} · {step.mode}" if step.kind == StepKind.FOR_EACH else step.get_kind_display()
+        return format_html("{}.&nbsp;{}<small>{}</small>", step.visit, step.name, kind)
 
     @admin.display(description=_("run"))
     def run(self, step: Any) -> str:
         return marks.link(step.viewer.page(Workflow, step.workflow_id), step.run or "")
 
-    @admin.display(description=_("kind"))
-    def step_kind(self, step: Step) -> str:
-        return f"{step.kind} · {step.mode}" if step.kind == StepKind.FOR_EACH else step.get_kind_display()
-
     @admin.display(description=_("status"))
     def step_status(self, step: Step) -> str:
         return marks.badge(step.status, step.get_status_display())
 
-    @admin.display(description=_("progress"))
-    def progress(self, step: Step) -> str:
-        return marks.bar(marks.branch_counts(step))
-
-    @admin.display(description=_("total"))
+    @admin.display(description=_("jobs"))
     def jobs(self, step: Any) -> str:
-        return marks.link(step.viewer.jobs(step=step.pk), wording.number(step.total))
+        total = marks.link(step.viewer.jobs(step=step.pk), _("%s in all") % wording.number(step.total))
+        return marks.gauge(marks.branch_counts(step), total)
 
-    @admin.display(description=_("succeeded"))
-    def successes(self, step: Step) -> str:
-        return wording.number(step.succeeded)
-
-    @admin.display(description=_("failed"))
-    def failures(self, step: Any) -> str:
-        return marks.link(step.failed and step.viewer.jobs(step=step.pk, status="failed"), wording.number(step.failed))
+    @admin.display(description=_("outcomes"))
+    def outcomes(self, step: Any) -> str:
+        return format_html_join("", "<small>{}</small>", zip(marks.outcomes(step.viewer, step)))
 
     @admin.display(description=_("duration"))
     def duration(self, step: Any) -> str:

@@ -43,5 +43,5 @@ class Viewer:
         if not admin.has_view_permission(self.request):
             return reverse("admin:index", current_app=self.site.name)
         location = self.url(admin.model, "changelist") if pk is None else self.page(admin.model, pk)
-        kept = {"preserved_filters": admin.get_preserved_filters(self.request), "opts": admin.opts}
+        kept: Any = {"preserved_filters": admin.get_preserved_filters(self.request), "opts": admin.opts}
         return add_preserved_filters(kept, location)

@@ -49,7 +49,7 @@ class WorkerAdmin(ReadOnlyAdmin[Worker]):
     def load(self, worker: Worker) -> str:
         label = _("%(jobs)s in hand, of %(slots)s slots") % {"jobs": worker.running, "slots": slots(worker)}
         counts = {JobStatus.RUNNING: worker.running, JobStatus.PENDING: max(0, slots(worker) - worker.running)}
-        return format_html("{}<small>{}</small>", marks.bar(counts, label), label)
+        return marks.gauge(counts, label)
 
     @admin.display(description=_("capacity"))
     def capacity(self, worker: Worker) -> str:

@@ -20,6 +20,7 @@ _STATE_END = 200_000  # Characters read from each end of a state.
 _STATE_KEYS = 50
 _STATE_SHOWN = 24_000  # Shared between its keys.
 _PAIRS = '{"$":"dict","v":'
+_REFERENCE = re.compile(r'\t\{"\$":"aggregate".*')
 _SEPARATORS = re.compile(r"[,:\r]*")
 _STRING_START = re.compile(r'"(?:[^"\\]|\\[^u]|\\u[0-9a-f]{4})*')
 _scan = json.JSONDecoder().raw_decode
@@ -68,7 +69,7 @@ class StatePreview:
 
 def head(column: str, limit: int) -> Left:
     """What to select for `preview(..., limit)`. The extra character shows that there is more."""
-    return Left(column, limit + 1, output_field=TextField())
+    return Left(column, limit + 1)
 
 
 def preview(text: str, limit: int) -> Preview:
@@ -81,8 +82,8 @@ def output_preview(text: str, limit: int, *, is_state: bool) -> Preview:
     """A job's output. That of any job but a `for_each` branch is stored as a state."""
     if not is_state:
         return preview(text, limit)
-    lines = [line.partition("\t") for line in text[:limit].split("\n") if line]
-    pairs = ",".join(f"[{key},{'null' if aggregates.is_reference(value) else value}]" for key, _, value in lines)
+    lines = _REFERENCE.sub('\t"…"', text[:limit]).replace("\t", ",").split("\n")
+    pairs = ",".join(f"[{line}]" for line in lines if line)
     whole = f"{_PAIRS}[{pairs}]}}"
     return preview(whole, len(whole) if len(text) <= limit else len(whole) - len("]]}"))
 

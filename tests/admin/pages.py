@@ -18,7 +18,7 @@ def page_of(row, view="change"):
 def text(response):
     """What a person reads, on one line."""
     assert response.status_code == 200
-    return " ".join(html.unescape(strip_tags(response.content.decode().replace("><", "> <"))).split())
+    return " ".join(html.unescape(strip_tags(response.content.decode().replace("<", " <"))).split())
 
 
 def notices(response):

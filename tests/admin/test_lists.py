@@ -16,9 +16,9 @@ def test_a_row_tells_how_the_run_stands(admin_client, failed_run):
     done = finished(flows.indexer(), {"count": 3})
     waiting = flows.fan_out(queue="rare").dispatch({"items": [1, 2]})
     shown = text(admin_client.get(RUNS))
-    assert f"{failed_run} failed fetch 10 of 10 branches 10 of 10 branches 6 4 #0" in shown
-    assert f"{done} completed publish 3 of 3 steps 3 of 3 steps 3 0 #0" in shown
-    assert f"{waiting} running eachNo worker is serving the queue “rare”. 0 of 2 branches" in shown
+    assert f"{failed_run} failed fetch 10 of 10 branches 6 succeeded 4 failed winner #0" in shown
+    assert f"{done} completed publish step 3 of 3 3 succeeded winner #0" in shown
+    assert f"{waiting} running each 0 of 2 branches No worker is serving the queue “rare”." in shown
 
 
 def test_runs_are_filtered_and_searched(admin_client, failed_run):

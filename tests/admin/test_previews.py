@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from django_queuety import codec
@@ -19,6 +19,7 @@ _values = st.recursive(
 
 
 @given(st.dictionaries(_keys, _values, max_size=3))
+@example({'"': {"$": [1e-7, "\ud800\udc00"]}})
 def test_a_value_cut_anywhere_can_be_shown(value):
     for is_state, stored in ((False, codec.encode(value)), (True, codec.join_state(codec.encode_state(value)))):
         assert previews.output_preview(stored, len(stored), is_state=is_state) == previews.Preview(value, cut=False)

@@ -93,8 +93,8 @@ class Work:
         return target
 
     def _unchanged_aggregates(self, update: dict[Any, Any]) -> dict[Any, str]:
-        """The keys whose value equals an aggregate that the state holds by reference, with that reference."""
-        references = [text for text in self.task.state.values() if aggregates.is_reference(text)]
+        """The keys whose value equals an aggregate that the state holds, with its stored text."""
+        references = [text for text in self.task.state.values() if aggregates.is_aggregate(text)]
         original = cache(aggregates.decode)  # Read again, because the handler may have changed its copy.
         return {
             key: reference

@@ -120,4 +120,7 @@ class Capacity:
         free = {pool: float(slots * serving) for pool, slots in self._slots.items()}
         for flight in self._supervisor.flights():
             free[flight.pool] -= len(flight.pending) * flight.weight
+        for child in self._supervisor.children:
+            if child.stalled and not child.retiring:  # Its slots were not counted above, so its jobs must not be.
+                free = {pool: slots + child.load(pool) for pool, slots in free.items()}
         return free

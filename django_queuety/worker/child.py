@@ -26,12 +26,11 @@ from django_queuety.worker.async_pool import AsyncPool
 from django_queuety.worker.channel import Channel, Message
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
-from django_queuety.worker.slots import JobKey, Slots
+from django_queuety.worker.slots import STALL_US, JobKey, Slots
 from django_queuety.worker.thread_pool import ThreadPool
 
 _BATCH_SECONDS = 0.004  # How long results gather while more jobs wait in line.
 _PULSE_SECONDS = 0.2
-_STALL_US = 700_000
 
 
 def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database_names: dict[str, Any]) -> NoReturn:
@@ -67,6 +66,7 @@ def _on_stop_signals(action: Callable[..., None] | signal.Handlers) -> None:
 class Child:
     def __init__(self, channel: Channel, slots: Slots, config: WorkerConfig) -> None:
         self._channel = channel
+        self._slots = slots
         self._sending = threading.Lock()
         self._results: deque[tuple[LeaseKey, Outcome]] = deque()
         self._works: dict[tuple[int, int], Work] = {}
@@ -86,11 +86,13 @@ class Child:
         """Returns when the coordinator has closed the channel, or died."""
         selector = selectors.DefaultSelector()
         selector.register(self._channel.socket, selectors.EVENT_READ)
+        self._slots.pulse_us.value = monotonic_us()
         self._send(("ready",))
         while True:
+            self._slots.pulse_us.value = monotonic_us()
             # Lines first: a thread adds its result before it takes the next job, so one of the two is seen.
             busy = any(pool.line for pool in self._pools.values()) or self._results
-            if selector.select(_BATCH_SECONDS if busy else None):
+            if selector.select(_BATCH_SECONDS if busy else _PULSE_SECONDS):
                 messages = self._channel.receive()
                 if messages is None:
                     return
@@ -123,14 +125,14 @@ class Child:
 
     def _pulse(self) -> None:
         now = monotonic_us()
-        if now - self._pulse_us > _STALL_US:
+        if now - self._pulse_us > STALL_US:
             self._stalled_us = now
         self._pulse_us = now
         self._loop.call_later(_PULSE_SECONDS, self._pulse)
 
     def _blame(self, job: RunningJob) -> End:
         """A job that timed out in a process that froze meanwhile may be innocent."""
-        stalled = self._stalled_us > job.started_us or monotonic_us() - self._pulse_us > _STALL_US
+        stalled = self._stalled_us > job.started_us or monotonic_us() - self._pulse_us > STALL_US
         return End.FROZEN if stalled else End.FAILED
 
     def _on_task(self, task: Task) -> None:

@@ -16,7 +16,7 @@ from django_queuety.worker import child
 from django_queuety.worker.channel import Channel, Message
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.janitor import kill_group, kill_tree
-from django_queuety.worker.slots import JobKey, Slots
+from django_queuety.worker.slots import STALL_US, JobKey, Slots
 
 # A claimed job that has not started by then is handed back. So nothing is hoarded, and nothing starts
 # long after a pause or a cancel that the worker has not heard of.
@@ -35,6 +35,7 @@ class Flight:
     weight: float  # The share of a slot that each job stands for.
     deadline_us: int | None
     pending: set[int]
+    start_by_us: int = 0  # Set when a child gets it.
     recalled: bool = False
     revoked: bool = False
 
@@ -54,6 +55,7 @@ class ChildProcess:
     def __init__(self, config: WorkerConfig, *, solo: bool, now: int) -> None:
         self.solo = solo  # It runs one suspect at a time.
         self.ready = False
+        self.stalled = False  # A handler holds the GIL, so a job given to it could neither start nor come back.
         self.retiring = False  # It gets no more jobs, and is stopped once it has none.
         self.kill_at_us: int | None = None  # It has a job that only killing can stop.
         self.jobs_left = config.max_jobs
@@ -79,7 +81,16 @@ class ChildProcess:
 
     @property
     def serving(self) -> bool:
-        return self.ready and not self.retiring and not self.solo and self.jobs_left != 0
+        return self.ready and not (self.retiring or self.solo or self.stalled) and self.jobs_left != 0
+
+    def feel_pulse(self, now: int) -> None:
+        self.stalled = self.ready and now - self.slots.pulse_us.value > STALL_US
+
+    def reweigh(self, now: int) -> None:
+        """Jobs that are still here after their time to start are running, and each fills a slot."""
+        for flight in self.flights.values():
+            if flight.start_by_us < now:
+                flight.weight = 1.0
 
     def is_spent(self) -> bool:
         """It has had its `--max-jobs`. Until one has started, all may come back, as after a slow import."""
@@ -104,7 +115,8 @@ class ChildProcess:
         interval = task.plan.options.interval_us
         within = min(max(_PACED_START_WITHIN_US, interval // 2), _START_WITHIN_US) if interval else _START_WITHIN_US
         self.outbox.append(("run", task.identity, flight.key[1], branches, now + within, urgent))
-        self.flights[flight.key] = flight.part(branches)
+        self.flights[flight.key] = given = flight.part(branches)
+        given.start_by_us = now + within
         if self.jobs_left is not None:
             self.jobs_left -= len(branches)
 

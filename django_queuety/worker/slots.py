@@ -1,12 +1,14 @@
 """Shared memory in which a child notes the jobs it has started. Its parent can read it when the child cannot speak."""
 
 import ctypes
-from multiprocessing.sharedctypes import RawArray
+from multiprocessing.sharedctypes import RawArray, RawValue
 from typing import Any
 
 from django_queuety.engine.messages import LeaseKey
 
 JobKey = tuple[LeaseKey, int]  # A lease and an index.
+
+STALL_US = 700_000  # A process that has had no turn for so long is frozen, at least for now.
 
 _WIDTH = 4  # Step id (0 while free), token, index, and the handler's start (0 until then).
 
@@ -29,6 +31,7 @@ class Slot:
 class Slots:
     def __init__(self, count: int) -> None:
         self._array: Any = RawArray(ctypes.c_int64, count * _WIDTH)
+        self.pulse_us: Any = RawValue(ctypes.c_int64)  # When the child last looked for messages.
 
     def _cells(self) -> memoryview:
         return memoryview(self._array).cast("B").cast("q")

@@ -171,6 +171,10 @@ class Supervisor:
             del child.overdue[job]  # It ended just before; its result is on the way.
 
     def _tend_child(self, child: ChildProcess, now: int) -> None:
+        was_stalled = child.stalled
+        child.feel_pulse(now)
+        self.gained_room = self.gained_room or was_stalled > child.stalled
+        child.reweigh(now)
         timeouts.interrupt_overdue(child, now)
         if timeouts.is_frozen(child, now):
             logger.warning(

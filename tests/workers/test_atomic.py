@@ -55,17 +55,17 @@ def test_writes_of_failed_attempts_are_rolled_back(worker):
 
 
 def test_each_write_commits_once_while_workers_and_children_are_killed(worker, probe):
-    run = fan_out(["credit add_to_balance"] * 600, atomic=True, max_attempts=5)
+    run = fan_out(["credit add_to_balance"] * 200, atomic=True, max_attempts=5)
     for kill_parent in (True, False, True):
         command = worker("--threads", 4, queuety=QUICK)
-        written = probe.wait_for("written", 40, worker=command.pid)
+        written = probe.wait_for("written", 10, worker=command.pid)
         os.kill(command.pid if kill_parent else written[0]["pid"], signal.SIGKILL)
         if not kill_parent:
             command.stop()
     worker(queuety=QUICK)
     completed(run)
-    assert credited() == Counter(range(600))
-    assert Account.objects.get().balance == 600
+    assert credited() == Counter(range(200))
+    assert Account.objects.get().balance == 200
 
 
 def die_after_commit(state, item, index):

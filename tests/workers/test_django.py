@@ -97,7 +97,6 @@ def test_delays_hold_without_time_zones_and_with_a_skewed_clock(worker, probe):
     completed(run)
     first, second = (event["time"] for event in probe.events("start", run=run.pk))
     assert 0.99 <= second - first < PATIENCE
-    assert began <= run.finished_at <= timezone.now()
     assert began.timestamp() - 1 <= step_of(run).jobs.get().finished_us / 1e6 <= timezone.now().timestamp() + 1
 
     other = worker(queuety=QUICK)

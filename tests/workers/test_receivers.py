@@ -77,12 +77,13 @@ def test_a_slow_receiver_holds_up_no_run_and_no_other_receiver(worker, probe):
     assert probe.count("slow ended") == probe.count("read") == 6
 
 
-def test_a_receiver_that_kills_its_process_is_given_up(worker, probe):
-    worker(settings=project(dying, reading))
-    run = fan_out(["ok"])
-    wait_until_delivered()
-    completed(run)
-    assert probe.count("read") >= 1
+def test_a_receiver_that_kills_its_process_harms_no_job_and_no_other_receiver(worker, probe):
+    command = worker("--processes", 2, settings=project(dying, reading))
+    neighbour, run = fan_out(["gate"]), fan_out(["ok"])
+    command.wait_for_log("was killed by SIGKILL with", 3)
+    probe.wait_for("read", run=run.pk, status="completed")
+    probe.open()
+    completed(neighbour)
 
 
 @pytest.mark.parametrize("how", ["kill", "stop"])

@@ -57,6 +57,17 @@ def test_slow_jobs_are_left_for_other_workers(worker, probe):
     assert Counter(outputs(run)) == {first.pid: 2, second.pid: 2}
 
 
+def test_a_process_whose_handler_holds_the_gil_is_passed_over(worker, probe):
+    command = worker("--processes", 2, "--threads", 2, queuety=QUICK)
+    fan_out(["freeze"])
+    probe.wait_for("frozen")
+    wait_for_heartbeats(command, 1.25)
+    run = fan_out(["gate"] * 6)
+    probe.wait_for("start", 2, run=run.pk)
+    probe.open()
+    assert completed(run)["succeeded"] == 6
+
+
 def where(state):
     return {"workers": [*state.get("workers", []), acts.ok()]}
 

@@ -11,6 +11,7 @@ from tests.workers.scenes import (
     completed,
     failures,
     fan_out,
+    several,
     starts,
     step_of,
     subprocesses,
@@ -84,13 +85,18 @@ def test_neighbours_that_outlast_the_grace_are_handed_back_at_no_cost(worker, pr
     assert attempts_spent(neighbour) == {}
 
 
-def test_a_result_that_comes_after_the_timeout_is_refused(worker, probe):
-    worker()
-    fan_out(["gate"])  # It keeps the process alive.
+def test_a_late_result_is_refused_and_frees_its_process(worker, probe):
+    command = worker("--grace", 600)
+    neighbour = fan_out(["gate"])
     probe.wait_for("start")
-    run = fan_out(["watch"], timeout=TIMEOUT)
+    run = fan_out(["watch own_gate"], timeout=TIMEOUT)
+    command.wait_for_log("a job in it is overdue")
+    probe.open(0)
     assert failures(run) == {0: "JobTimeout"}
-    assert probe.count("end", run=run.pk) >= 1
+    assert probe.count("cancelled") and probe.count("end", run=run.pk)
+    probe.open()
+    completed(neighbour)
+    assert starts(probe, neighbour) == {0: 1}
 
 
 def test_the_clock_starts_with_the_handler(worker, probe):
@@ -113,8 +119,7 @@ def test_a_branch_that_holds_the_gil_fails_no_neighbour(worker, probe):
 
 @pytest.mark.parametrize("handler", [acts.branch, acts.async_branch])
 def test_a_deadline_stops_running_handlers_on_every_worker(worker, probe, handler):
-    for command in [worker("--threads", 1, "--async-slots", 1, ready=False) for _ in range(2)]:
-        command.wait_ready()
+    several(worker, 2, "--threads", 1, "--async-slots", 1)
     run = fan_out(["ok", "hang", "hang", "hang"], handler, deadline=2, max_failures=3, max_attempts=3)
     stuck = probe.wait_for("start", 2, item="hang")
     assert failures(run) == dict.fromkeys([1, 2, 3], "DeadlineExceeded")

@@ -1,4 +1,4 @@
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser
 from dataclasses import fields
 from typing import Any
 
@@ -6,32 +6,16 @@ from django.core.management.base import BaseCommand, CommandError
 
 from django_queuety import db
 from django_queuety.exceptions import QueuetyError
+from django_queuety.management.arguments import count, duration, names
 from django_queuety.management.database import require_tables
-from django_queuety.units import to_seconds
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.coordinator import Coordinator
 
 _DEFAULTS = WorkerConfig()
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        return to_seconds(float(text.strip().removesuffix("s")))
-    except ValueError:
-        raise ArgumentTypeError(f"must be a number of seconds from 0, not {text!r}") from None
-
-
-def _queues(text: str) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
-    if not names or not all(name.isprintable() for name in names):
-        raise ArgumentTypeError(f"must be one or more names, parted by commas, not {text!r}")
-    return names
+def _seconds(value: object) -> float:
+    return duration(value).total_seconds()
 
 
 class Command(BaseCommand):
@@ -39,18 +23,18 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("--processes", type=_count, help=f"Processes that run handlers (default {_DEFAULTS.processes}).")
-        add("--threads", type=_count, help=f"def handlers at once in each process (default {_DEFAULTS.threads}).")
-        add("--async-slots", type=_count, help=f"async handlers at once in each (default {_DEFAULTS.async_slots}).")
-        add("--queues", type=_queues, metavar="A,B", help="Serve only these queues (default: all).")
+        add("--processes", type=count, help=f"Processes that run handlers (default {_DEFAULTS.processes}).")
+        add("--threads", type=count, help=f"def handlers at once in each process (default {_DEFAULTS.threads}).")
+        add("--async-slots", type=count, help=f"async handlers at once in each (default {_DEFAULTS.async_slots}).")
+        add("--queues", type=names, metavar="A,B", help="Serve only these queues (default: all).")
         add("--burst", action="store_true", help="Exit once nothing is due or running.")
         add("--grace", type=_seconds, help=f"Seconds for running jobs to finish (default {_DEFAULTS.grace:g}).")
-        add("--max-jobs", type=_count, help="Replace a process after this many jobs.")
-        add("--max-memory-mb", type=_count, help="Replace a process once it uses more memory than this.")
+        add("--max-jobs", type=count, help="Replace a process after this many jobs.")
+        add("--max-memory-mb", type=count, help="Replace a process once it uses more memory than this.")
 
     def handle(self, *args: Any, **options: Any) -> None:
-        if isinstance(options["queues"], str):  # call_command() passes keyword arguments unparsed.
-            options["queues"] = _queues(options["queues"])
+        if options["queues"] is not None:  # call_command() passes keyword arguments unparsed.
+            options["queues"] = names(options["queues"])
         given = {field.name: options[field.name] for field in fields(WorkerConfig) if options[field.name] is not None}
         connection = db.connection()
         if connection.in_atomic_block or (connection.vendor == "sqlite" and connection.is_in_memory_db()):  # type: ignore[attr-defined]

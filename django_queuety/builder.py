@@ -11,7 +11,17 @@ from asgiref.sync import sync_to_async
 from django_queuety import api, definition
 from django_queuety.definition import Document
 from django_queuety.exceptions import DefinitionError
-from django_queuety.handlers import FailureHandler, Handler, ItemHandler, Reducer, State, StepHandler, Update, examine
+from django_queuety.handlers import (
+    Aggregate,
+    FailureHandler,
+    Handler,
+    ItemHandler,
+    Reducer,
+    State,
+    StepHandler,
+    Update,
+    examine,
+)
 from django_queuety.options import (
     Duration,
     ForEachOptions,
@@ -69,7 +79,7 @@ class WorkflowBuilder:
         result_key: str | None = None,
         mode: ForEachMode | Literal["all", "first_success", "quorum"] = ForEachMode.ALL,
         quorum: int | None = None,
-        reducer_class: type[Reducer] | Callable[[State, dict[str, Any]], Update] | None = None,
+        reducer_class: type[Reducer] | Callable[[State, Aggregate], Update] | None = None,
         name: str | None = None,
         **options: Unpack[ForEachOptions],
     ) -> Self:

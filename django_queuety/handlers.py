@@ -13,7 +13,9 @@ from django_queuety.exceptions import DefinitionError
 from django_queuety.options import Layer, class_path, clean
 from django_queuety.vocabulary import StepKind
 
-State: TypeAlias = dict[str, Any]
+# Both are dicts. Only Any lets a handler annotate them with a TypedDict of its own.
+State: TypeAlias = Any
+Aggregate: TypeAlias = Any
 Update: TypeAlias = Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None
 
 
@@ -32,7 +34,7 @@ class ItemHandler(Protocol):
 class Reducer(Protocol):
     """A class for `for_each(reducer_class=...)`."""
 
-    def reduce(self, state: State, for_each: dict[str, Any], /) -> Update: ...
+    def reduce(self, state: State, for_each: Aggregate, /) -> Update: ...
 
 
 class FailureHandler(Protocol):

@@ -24,6 +24,7 @@ from django_queuety import conf
 from django_queuety.exceptions import SerializationError
 
 _INT_BOUND = 10**4300
+_SHORT_INTS = 1_100_000  # All other integers take 8 bytes or more in a list.
 # A JSON reader would join these two halves into one character.
 _SURROGATE_PAIR = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
 _HINTS: tuple[tuple[type | tuple[type, ...], str], ...] = (
@@ -177,7 +178,7 @@ def _write_rare(value: Any, depth: int, room: int, comma: str) -> str:
             return write(to_plain(value), depth, room)
     if isinstance(value, dict) and not isinstance(value, MultiValueDict):
         return _write_dict(value, depth, room)
-    if isinstance(value, range) and value[room // 2 :]:
+    if isinstance(value, range) and value[min(room // 2, _SHORT_INTS + room // 8) :]:
         raise too_large()
     if isinstance(value, list | tuple | range | LazyList):
         return _write_list(value, depth, room, comma)

@@ -60,6 +60,11 @@ def test_the_deepest_output_passes_through_a_reducer_that_hands_the_state_back(h
     assert (run.error, outputs(run.state["out"])) == ("", [nested(100)])
 
 
+def test_a_range_that_cannot_fit_is_refused_before_it_is_walked():
+    with pytest.raises(SerializationError, match=r"state\['a'\]: .*MAX_VALUE_BYTES"):
+        simple.dispatch({"a": range(50_000_000)})
+
+
 def test_max_value_bytes_at_dispatch(settings):
     settings.QUEUETY = {"MAX_VALUE_BYTES": 1000}
     exploding = [0]

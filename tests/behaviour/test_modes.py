@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from django_queuety import ForEachMode, PermanentError, current_job, retry_workflow, workflow
+from django_queuety.testing.inline import InlineWorker
 from tests.behaviour.common import (
     counts,
     echo,
@@ -75,6 +76,21 @@ def test_two_empty_fan_outs_in_a_row(handler):
 def test_a_branch_that_waits_for_another_attempt_has_not_failed(calls, options):
     assert counts(run_items(["ees", "s"], **options)) == ("completed", 2, 0)
     assert sorted(calls) == [(0, 1), (0, 2), (0, 3), (1, 1)]
+
+
+def test_a_branch_that_reports_twice_does_not_stand_in_for_one_that_is_held(handler, monkeypatch):
+    report = InlineWorker._report
+    monkeypatch.setattr(InlineWorker, "_report", lambda *arguments: [report(*arguments) for _ in range(2)])
+
+    @handler
+    async def branch(state, item, index):
+        while not (step := await run.steps.aget()).succeeded and item == "held":
+            await asyncio.sleep(0.005)
+        return [step.status, step.succeeded]
+
+    run = fan_out(branch).dispatch({"items": ["twice", "held"]})
+    assert counts(finished(run)) == ("completed", 2, 0)
+    assert outputs(run.state["out"])[1] == ["running", 1]
 
 
 def test_an_early_success_supersedes_those_that_wait(calls):

@@ -113,7 +113,11 @@ def examine(target: Any, kind: str) -> Handler:
 
 
 def load(path: str, kind: str) -> Handler:
-    return _examine_once(import_string(path), kind)
+    target = import_string(path)
+    if callable(target) and not inspect.isclass(target) and not inspect.isfunction(target):
+        # A builder refuses such an object because it has no path. This one has: a test's mock, for instance.
+        return Handler(target, path, None, inspect.iscoroutinefunction(target))
+    return _examine_once(target, kind)
 
 
 _examine_once = lru_cache(maxsize=1024)(examine)

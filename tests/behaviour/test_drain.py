@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from asgiref.sync import sync_to_async
@@ -12,7 +13,7 @@ from django_queuety import QueuetyError, current_job, retry_workflow, signals, w
 from django_queuety.models import Workflow
 from django_queuety.testing import drain
 from tests.app.models import Account
-from tests.behaviour.common import counts, echo, errors, fan_out, finished, nothing, outputs, run_items
+from tests.behaviour.common import counts, echo, echo_async, errors, fan_out, finished, nothing, outputs, run_items
 
 
 def create(name):
@@ -112,6 +113,14 @@ class TestUnderTransactionTestCase(Scenarios, TransactionTestCase):
 @pytest.mark.django_db
 class TestUnderPytest(Scenarios):
     test_in_an_async_test = None
+
+
+def test_a_function_handler_can_be_mocked(db):
+    for name, flow in (("echo", fan_out(echo)), ("echo_async", fan_out(echo_async))):
+        with mock.patch(f"tests.behaviour.common.{name}", return_value="mocked") as mocked:
+            run = finished(flow.dispatch({"items": [7]}))
+        assert outputs(run.state["out"]) == ["mocked"]
+        mocked.assert_called_once_with({"items": [7]}, 7, 0)
 
 
 def test_handlers_that_dispatch_for_ever_raise(db, handler):

@@ -15,12 +15,14 @@ from django_queuety import conf
 from django_queuety.db.session import PARAMETER, Row, Session, Statement
 from django_queuety.db.wire import Wire, to_array, translate
 
-# A queue's statistics are always stale, and every engine statement has an index to follow.
+# A queue's statistics are always stale, and every engine statement has an index to follow. No join says a plain
+# "=": that lets the planner walk a whole index, which it does for a small table, and the plan outlives the smallness.
 _PLANNER = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
+    "enable_sort": "off",
     "jit": "off",
     "plan_cache_mode": "force_generic_plan",
 }
@@ -50,7 +52,7 @@ def _write_sql(table: str, columns: tuple[str, ...], same: tuple[str, ...], upda
         return f"INSERT INTO {table} ({names}) SELECT {', '.join(values.values())}{source}"
     key = values.pop("id")
     changes = ", ".join(f'"{name}" = {value}' for name, value in values.items())
-    return f"UPDATE {table} SET {changes}{source} WHERE id = {key}"
+    return f"UPDATE {table} SET {changes}{source} WHERE id = ANY(ARRAY[{key}])"
 
 
 @lru_cache(maxsize=64)
@@ -86,9 +88,10 @@ class PostgreSQLSession(Session):
         wrapper: Any = self.connection
         if wrapper.connection is None:
             wrapper.ensure_connection()
-        wire: Wire | None = getattr(wrapper, "queuety_wire", None)
-        if wire is None or wire.connection is not wrapper.connection:
-            wire = wrapper.queuety_wire = Wire(wrapper.connection)
+        # Kept on the driver's connection, because its prepared statements go with it through a pool.
+        wire: Wire | None = getattr(wrapper.connection, "queuety_wire", None)
+        if wire is None:
+            wire = wrapper.connection.queuety_wire = Wire(wrapper.connection)
             self._ids = []  # After a crash, the server may hand out again ids that no commit used.
             if self.owned and wire.direct:
                 wire.send(self._settings("SET"))

@@ -61,7 +61,8 @@ class Wire:
     def _render(self, sql: str, params: dict[str, Any]) -> bytes:
         if not params:
             return translate(sql).encode()
-        if not self.direct:
+        # A driver that prepares statements of its own drops everyone's at each rollback.
+        if not self.direct or self.connection.prepare_threshold is not None:
             return translate(sql).encode() % {name.encode(): self._literal(value) for name, value in params.items()}
         call, names = self._prepared.get(sql) or self._prepare(sql)
         return call % tuple(self._literal(params[name]) for name in names)

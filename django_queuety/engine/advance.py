@@ -2,10 +2,12 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 
 from django.utils import timezone
 
 from django_queuety import aggregates, codec, completion, conf, signals
+from django_queuety.codec import Entries
 from django_queuety.db.session import Row
 from django_queuety.definition import NEXT_STEP
 from django_queuety.engine.changes import Changes
@@ -39,7 +41,7 @@ def advance(changes: Changes) -> None:
         verdicts = {
             step: verdict
             for step in steps
-            if step.status == StepStatus.RUNNING and expire(changes, step) and (verdict := step.verdict()) is not None
+            if expire(changes, step) and step.status == StepStatus.RUNNING and (verdict := step.verdict()) is not None
         }
         results, failures = _read_outcomes(changes, verdicts)
         known = len(changes.steps)
@@ -98,7 +100,7 @@ def _settle(changes: Changes, step: StepRow, results: list[Row], failures: list[
         abandon(changes, step, JobStatus.SUPERSEDED)
         fill_narrow(changes, step)  # Now, because the state that holds its items is about to change.
     if step.kind == StepKind.FOR_EACH:
-        update = {codec.encode(plan.result_key): _aggregate(step, results, failures)}
+        update = _aggregate(step, results, failures)
         add_signal(changes, step, signals.for_each_settled, step=step.id)
     else:
         update = {key: value for _, _, output in results for key, value in codec.split_state(output).items()}
@@ -123,14 +125,19 @@ def _settle(changes: Changes, step: StepRow, results: list[Row], failures: list[
     return changes.add(new_visit(run, position, changes.now))
 
 
-def _aggregate(step: StepRow, results: list[Row], failures: list[Row]) -> str:
-    if not _is_inline(step):
-        return aggregates.reference(step.id)
-    winner = [row for row in results if row[0] % JOB_STRIDE == step.winner_index]
-    counts = step.total, step.succeeded, step.failed
-    return aggregates.write(
-        step.plan.mode, step.plan.quorum, counts, settled=True, winner=winner, results=results, failures=failures
-    )
+def _aggregate(step: StepRow, results: list[Row], failures: list[Row]) -> Entries:
+    """The state's new entry: a copy if that is small and the state has room for it, or else a reference."""
+    key = codec.encode(step.plan.result_key)
+    if _is_inline(step):
+        winner = [row for row in results if row[0] % JOB_STRIDE == step.winner_index]
+        counts = step.total, step.succeeded, step.failed
+        copy = aggregates.write(
+            step.plan.mode, step.plan.quorum, counts, settled=True, winner=winner, results=results, failures=failures
+        )
+        with suppress(SerializationError):
+            codec.check_size(step.run.contents.state | {key: copy})
+            return {key: copy}
+    return {key: aggregates.reference(step.id)}
 
 
 def _explain(step: StepRow, failures: list[Row]) -> str:

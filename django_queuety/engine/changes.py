@@ -54,6 +54,13 @@ class AttemptRow(NamedTuple):
     finished_us: int
 
 
+class Dismissal(NamedTuple):
+    """Jobs that all end the same way, with no attempt of their own to record."""
+
+    ids: list[int]
+    requeued_of: list[int]  # Steps, whose jobs that wait to run again are meant too.
+
+
 class Setback(NamedTuple):
     """A job's failure, for the worker's log."""
 
@@ -78,6 +85,7 @@ class Changes:
         self.succeeded_jobs: list[Row] = []  # id, output, start, finish.
         self.rewritten_jobs: list[JobRow] = []
         self.attempts: list[AttemptRow] = []
+        self._dismissals: dict[tuple[tuple[str, object], ...], Dismissal] = {}
 
         self.hints: set[str] = set()
         self.again = False  # It has made work that it cannot claim itself.
@@ -105,6 +113,10 @@ class Changes:
         step.id = self.session.new_id(STEPS)
         self.steps[step.id] = step
 
+    def dismissal(self, **columns: object) -> Dismissal:
+        """Where to name the jobs that end with these values."""
+        return self._dismissals.setdefault(tuple(columns.items()), Dismissal([], []))
+
     def write_jobs(self) -> None:
         """Pass the job writes so far to the session, so that the next statement sees them."""
         session, running = self.session, JobStatus.RUNNING.value
@@ -123,6 +135,12 @@ class Changes:
             session.insert(JOBS, ("id", "step_id", "index", "token", "stored_item"), self.started_jobs, **claim)
         if self.idle_jobs:
             session.insert(JOBS, ("id", "step_id", "index", "status", "stored_item"), self.idle_jobs)
+        for values, dismissal in self._dismissals.items():
+            sql = f"UPDATE {JOBS} SET due_us = NULL, {', '.join(f'{name} = :{name}' for name, _ in values)} WHERE "
+            for where, ids in zip(("id IN :ids", "step_id IN :ids AND due_us IS NOT NULL"), dismissal, strict=True):
+                if ids:
+                    session.defer(sql + where, ids=ids, **dict(values))
+        self._dismissals = {}
         self.started_jobs, self.idle_jobs, self.claimed_jobs = [], [], []
         self.succeeded_jobs, self.rewritten_jobs, self.attempts = [], [], []
 

@@ -58,6 +58,8 @@ def claim(changes: Changes, demand: Demand) -> list[Claim]:
         running = step.running
         claims += _claim_branches(changes, step, count, requeued.get(step.id))
         rates.spend(step, step.running - running)
+        # Fewer were due than it was allotted, so other steps may have gone without for nothing.
+        changes.again |= step.running - running < count and len(steps) > 1
         step.served_us = changes.now + 1  # Behind even the steps that were made just now.
     for step in steps:
         if step.plan.rate_key and _available(step, changes.now):

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from django_queuety import conf
 from django_queuety.db import Session
 from django_queuety.engine.messages import End, Failure, LeaseKey, Reports, StepView
-from django_queuety.engine.rows import RUNS, STEPS, WORKERS, may_start
+from django_queuety.engine.rows import STEPS, STEPS_WITH_RUNS, WORKERS, may_start
 from django_queuety.leases import Leases
 from django_queuety.units import to_us
 from django_queuety.vocabulary import StepStatus
@@ -18,10 +18,7 @@ _BEAT = (
     " :running, :stopping, NOW_US, NOW_US, NOW_US + :timeout) ON CONFLICT (id) DO UPDATE SET"
     " running = :running, stopping = :stopping, heartbeat_us = NOW_US, expires_us = NOW_US + :timeout"
 )
-_VIEWS = (
-    f"SELECT s.id, s.leases, s.kind, s.status, w.status, w.cleanup FROM {STEPS} s"
-    f" JOIN {RUNS} w ON w.id = s.workflow_id WHERE s.id IN :ids"
-)
+_VIEWS = f"SELECT s.id, s.leases, s.kind, s.status, w.status, w.cleanup FROM {STEPS_WITH_RUNS} WHERE s.id IN :ids"
 _SILENT = Failure("WorkerLost", "Its worker sent no heartbeat for WORKER_TIMEOUT.")
 
 
@@ -83,6 +80,8 @@ def view_steps(session: Session, step_ids: Collection[int]) -> dict[int, StepVie
 def has_work(session: Session, queues: Sequence[str]) -> bool:
     """Whether any job of these queues, or any signal, is due or running on any worker."""
     ours = " AND (queue IN :queues OR pool = 'signal')" if queues else ""
-    lines = (f"busy{ours}", f"ready{ours}", "wake_us <= NOW_US + :skew")
+    # A job that waits for its turn under a rate limit is due. A dispatch delay, in contrast, ends at `started_us`.
+    in_line = "wake_us = not_before_us AND not_before_us > started_us"
+    lines = (f"busy{ours}", f"ready{ours}", "wake_us <= NOW_US + :skew", f"wake_us IS NOT NULL AND {in_line}{ours}")
     sql = "SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {STEPS} WHERE {where})" for where in lines)
     return bool(session.query(sql, queues=list(queues), skew=session.skew_us)[0][0])

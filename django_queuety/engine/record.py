@@ -10,7 +10,7 @@ from django_queuety.engine.changes import AttemptRow, Changes, JobRow, Setback
 from django_queuety.engine.messages import SUCCEEDED, End, Failure, Outcome, Reports
 from django_queuety.engine.rows import JOBS, StepRow
 from django_queuety.units import SECOND, to_us
-from django_queuety.vocabulary import JOB_STRIDE, JobStatus, StepStatus
+from django_queuety.vocabulary import JOB_STRIDE, JobStatus
 
 ISOLATE_AFTER_LOSSES = 2
 FREE_DEFERRALS = 1000
@@ -51,8 +51,7 @@ def record(changes: Changes, reports: Reports) -> None:
             entries.sort(key=lambda entry: entry[0][4])
         first, offset, enough = step.first_job, changes.clock_offset, step.plan.needed or step.total
         # What ended after the deadline is left for `expire`, which marks its own outcomes with no time.
-        expires = step.status == StepStatus.RUNNING and step.deadline_us
-        too_late = max(0, expires - offset) if expires else float("inf")
+        too_late = max(0, step.deadline_us - offset) if step.deadline_us else float("inf")
         known, causes = len(step.outputs), Counter[int]()
         for (index, end, payload, started, finished), held in entries:
             if step.succeeded == enough:

@@ -19,6 +19,8 @@ JOBS = "django_queuety_job"
 ATTEMPTS = "django_queuety_attempt"
 WORKERS = "django_queuety_worker"
 RATES = "django_queuety_ratelimit"
+# Not "=": see `db.postgresql` on joins.
+STEPS_WITH_RUNS = f"{STEPS} s JOIN {RUNS} w ON w.id BETWEEN s.workflow_id AND s.workflow_id"
 
 
 def new_revision() -> int:
@@ -128,6 +130,11 @@ class StepRow:
     def requeued(self) -> int:
         """Branches that were claimed once and now wait to run again."""
         return self.next_index - self.succeeded - self.failed - self.running
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a deadline has anything to stop. The branches of a failed step may still be running."""
+        return self.status == StepStatus.RUNNING or self.running > 0
 
     @property
     def may_start(self) -> bool:

@@ -39,7 +39,7 @@ def schedule(step: StepRow, now: int) -> None:
             step.ready = max(due, earliest) <= now and (step.deadline_us is None or step.deadline_us > now)
             if not step.ready:
                 times.append(max(due, earliest))
-    if step.status == StepStatus.RUNNING and step.deadline_us is not None:
+    if step.deadline_us is not None and step.is_unfinished:
         times.append(step.deadline_us)
     step.wake_us = min(times, default=None)
 

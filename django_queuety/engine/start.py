@@ -39,9 +39,9 @@ def start(
     """Returns the new run's fields, or None if another run holds one of the keys."""
     run = RunRow(0, name, uuid4().hex, RunStatus.RUNNING.value, 0, 0, 0, "", rows.new_revision())
     run.contents = Contents(definition, state)
-    step = new_visit(run, 0, delay_us)
-    step.not_before_us = delay_us or None
-    schedule(step, 0)
+    step = new_visit(run, 0, session.skew_us + delay_us)
+    step.not_before_us = step.started_us if delay_us else None
+    schedule(step, session.skew_us)
 
     fields: dict[str, Any] = {column: getattr(run, column) for column in rows.RUN_COLUMNS} | {
         "idempotency_key": idempotency_key,

@@ -1,35 +1,29 @@
 """Ending the branches that a step will not wait for: losers of a race, a cancelled run's, and late ones."""
 
-from django_queuety.engine.changes import Changes
+from django_queuety.engine.changes import Changes, Dismissal
 from django_queuety.engine.messages import End, Failure
 from django_queuety.engine.record import cause_of, end_leases
-from django_queuety.engine.rows import JOBS, StepRow
+from django_queuety.engine.rows import StepRow
 from django_queuety.engine.schedule import expand
 from django_queuety.vocabulary import WORK_STOPPED, JobStatus, StepStatus
 
 _EXPIRY_SLICE = 10_000  # Rows made in one transaction, so that it holds no lock for long.
 
-_REQUEUED = "step_id = :step AND due_us IS NOT NULL"
-_UNCLAIMED = "id >= :first AND id < :stop"
-
 
 def abandon(changes: Changes, step: StepRow, status: JobStatus) -> None:
     """Give `status` to every branch with a row that has not ended. Late results will find no lease."""
-    changes.write_jobs()
-    if step.running:
-        held = [step.held.held(token) for token in step.held.owners()]
-        ids = [(step.first_job + index,) for indexes in held for index in indexes]
-        changes.session.update(JOBS, ("id",), ids, status=status.value, finished_us=changes.now)
+    for token in step.held.owners():
+        held, first = step.held.held(token), step.first_job
+        changes.dismissal(status=status.value, finished_us=changes.now).ids.extend(first + index for index in held)
         changes.hints.add(WORK_STOPPED)
-        for indexes in held:
-            indexes.clear()
-    _end_waiting(changes, step, "status = :status", status=status.value)
+        held.clear()
+    _end_waiting(step, changes.dismissal(status=status.value))
     step.running = 0
 
 
 def expire(changes: Changes, step: StepRow) -> bool:
     """Fail the branches that the deadline has overtaken. False while some are left for the next transaction."""
-    if step.status != StepStatus.RUNNING or step.deadline_us is None or step.deadline_us > changes.now:
+    if step.deadline_us is None or step.deadline_us > changes.now or not step.is_unfinished:
         return True
     if step.verdict() or not step.total:
         return True
@@ -37,20 +31,12 @@ def expire(changes: Changes, step: StepRow) -> bool:
     if step.running:
         end_leases(changes, step, End.FATAL, failure)
         changes.hints.add(WORK_STOPPED)
-        if step.verdict():  # Atomic handlers had committed in time.
+        if step.status == StepStatus.FAILED or step.verdict():  # The latter if atomic handlers had committed in time.
             return True
     expand(changes, step, min(step.total, step.expanded + _EXPIRY_SLICE))
-    changes.write_jobs()
     count, cause = step.requeued + step.expanded - step.next_index, cause_of(failure)
-    _end_waiting(
-        changes,
-        step,
-        "status = 'failed', cause = :cause, error_type = :kind, error_message = :message, finished_us = :now",
-        cause=cause,
-        kind=failure.error_type,
-        message=failure.message,
-        now=changes.now,
-    )
+    error = {"cause": cause, "error_type": failure.error_type, "error_message": failure.message}
+    _end_waiting(step, changes.dismissal(status=JobStatus.FAILED.value, finished_us=changes.now, **error))
     step.next_index = step.expanded
     step.failed += count
     step.result_bytes += count * len(failure.message)
@@ -59,11 +45,8 @@ def expire(changes: Changes, step: StepRow) -> bool:
     return step.expanded == step.total
 
 
-def _end_waiting(changes: Changes, step: StepRow, assignments: str, **params: object) -> None:
-    sql = f"UPDATE {JOBS} SET due_us = NULL, {assignments} WHERE "
+def _end_waiting(step: StepRow, dismissal: Dismissal) -> None:
     if step.requeued:
-        changes.session.defer(sql + _REQUEUED, step=step.id, **params)
-    if step.next_index < step.expanded:
-        first = step.first_job
-        changes.session.defer(sql + _UNCLAIMED, first=first + step.next_index, stop=first + step.expanded, **params)
+        dismissal.requeued_of.append(step.id)
+    dismissal.ids.extend(range(step.first_job + step.next_index, step.first_job + step.expanded))
     step.retry_us = None

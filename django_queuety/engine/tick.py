@@ -14,13 +14,12 @@ from django_queuety.engine.changes import LOCKED_COLUMNS, Changes, Setback
 from django_queuety.engine.claim import Demand, claim
 from django_queuety.engine.messages import Claim, Reports, StepView
 from django_queuety.engine.record import record
-from django_queuety.engine.rows import RUN_COLUMNS, RUNS, STEP_COLUMNS, STEPS, RunRow
+from django_queuety.engine.rows import RUN_COLUMNS, STEP_COLUMNS, STEPS, STEPS_WITH_RUNS, RunRow
 from django_queuety.engine.schedule import finish
 from django_queuety.vocabulary import Pool, StepStatus
 
 _WAKE_LIMIT = 200
-_JOINED = f"FROM {STEPS} s JOIN {RUNS} w ON w.id = s.workflow_id"
-_WAIT = f"SELECT 1 {_JOINED} WHERE s.id = :step FOR NO KEY UPDATE OF w, s"
+_WAIT = f"SELECT 1 FROM {STEPS_WITH_RUNS} WHERE s.id = :step FOR NO KEY UPDATE OF w, s"
 
 
 @dataclass(slots=True)
@@ -118,7 +117,7 @@ def _survey_sql(pools: tuple[str, ...], queue_count: int, shuns: bool) -> str:
     firsts = ", ".join(f"(SELECT s.id FROM {STEPS} s WHERE {where} LIMIT 1)" for _, where, _ in lines)
     sources = [("reported", "s.id IN :reported")] + [(lane, f"{where} LIMIT {most}") for lane, where, most in lines]
     locked = " UNION ALL ".join(
-        f"SELECT * FROM (SELECT {LOCKED_COLUMNS}, CAST('{lane}' AS text) AS lane {_JOINED}"
+        f"SELECT * FROM (SELECT {LOCKED_COLUMNS}, CAST('{lane}' AS text) AS lane FROM {STEPS_WITH_RUNS}"
         f" WHERE {where} FOR NO KEY UPDATE OF w, s SKIP LOCKED) source"
         for lane, where in sources
     )

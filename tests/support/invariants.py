@@ -24,27 +24,43 @@ def invariants(request):
 
 
 def check_invariants():
+    """Returns the runs that it checked, as `read_runs` does."""
+    runs = read_runs()
+    for run in runs:
+        check_run(run)
+    return runs
+
+
+def read_runs(first=0, last=2**62):
+    """The runs with these ids, each with its `all_steps`, and those with their `all_jobs`."""
     outermost = not connection.in_atomic_block
     with transaction.atomic():
         if outermost and connection.vendor == "postgresql":
             with connection.cursor() as cursor:
                 cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        runs = list(Workflow.objects.defer("stored_state"))
+        runs = list(Workflow.objects.filter(pk__range=(first, last)).defer("stored_state"))
         steps, jobs = defaultdict(list), defaultdict(list)
-        for step in Step.every.all():
+        for step in Step.every.filter(workflow_id__gte=first, workflow_id__lte=last):
             steps[step.workflow_id].append(step)
-        for job in Job.objects.values_list("id", "step_id", "index", "status", "token", "due_us", "cause", named=True):
+        wanted = Job.objects.filter(step__workflow__id__range=(first, last)) if first else Job.objects
+        for job in wanted.values_list("id", "step_id", "index", "status", "token", "due_us", "cause", named=True):
             jobs[job.step_id].append(job)
     for run in runs:
-        _check_run(run, steps.pop(run.pk, []))
+        run.all_steps = steps.pop(run.pk, [])
         for step in run.all_steps:
-            _check_step(run, step, jobs.pop(step.pk, []))
+            step.all_jobs = jobs.pop(step.pk, [])
     assert not steps, f"steps without a run: {list(steps)}"
     assert not jobs, f"jobs without a step: {list(jobs)}"
+    return runs
 
 
-def _check_run(run, steps):
-    run.all_steps = steps
+def check_run(run):
+    _check_order(run, run.all_steps)
+    for step in run.all_steps:
+        _check_step(run, step, step.all_jobs)
+
+
+def _check_order(run, steps):
     assert [step.number for step in steps] == list(range(run.step_count)), f"{run}: its steps are not numbered in order"
     assert (run.finished_at is None) == (run.status in LIVE), f"{run}: finished_at does not match {run.status}"
     main = [step for step in steps if step.kind not in ASIDES]

@@ -1,0 +1,104 @@
+"""What the state machine does not reach: rival transactions, and the worker's cues."""
+
+import pytest
+from django.db import connection, transaction
+
+from django_queuety import db, pause_workflow, workflow
+from django_queuety.engine import presence
+from django_queuety.engine.messages import End
+from django_queuety.engine.stamp import stamp
+from django_queuety.units import SECOND
+from tests.engine.driver import BROKEN, branch, cleanup, reports_for
+
+
+def fan_out(**options):
+    return workflow("tick").for_each("items", branch, "found", **options)
+
+
+def test_a_deadline_stops_what_a_failed_step_left_running(driver):
+    worker, run = driver(), fan_out(deadline=100).on_failure(cleanup).dispatch({"items": [0] * 3})
+    first, _ = (worker.tick(slots=1).claims for _ in range(2))
+    assert not worker.tick(reports_for(first, End.FATAL), slots=1).claims
+    worker.session.skew_us = 101 * SECOND
+    assert [claim.task.plan.kind for claim in worker.tick(slots=1).claims] == ["on_failure"]
+    assert list(run.steps.get().jobs.values_list("status", "error_type")) == [
+        ("failed", "Broken"),
+        ("failed", "DeadlineExceeded"),
+        ("pending", ""),
+    ]
+
+
+def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(driver):
+    worker = driver()
+    fan_out(priority=1).dispatch({"items": [0] * 4})
+    soon, later = worker.tick(slots=1).claims, worker.tick(slots=3).claims
+    worker.tick(reports_for(soon, End.RETURNED) | reports_for(later, End.DEFERRED, BROKEN._replace(delay=100)))
+    other = fan_out().dispatch({"items": [0] * 3})
+    tick = worker.tick(slots=4)
+    assert ([len(claim.branches) for claim in tick.claims], tick.again) == ([1], True)
+    tick = worker.tick(slots=3)
+    assert ([claim.task.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
+
+
+def test_a_turn_under_a_rate_limit_is_work_to_wait_for_and_a_delay_is_not(driver):
+    worker = driver()
+    fan_out(rate_limit="1/h").dispatch({"items": [0]}, delay=100)
+    assert not presence.has_work(worker.session, [])
+    fan_out(rate_limit="1/h").dispatch({"items": [0, 0]})
+    worker.tick(reports_for(worker.tick(slots=2).claims))
+    assert presence.has_work(worker.session, [])
+    assert not presence.has_work(worker.session, ["other"])
+
+
+@pytest.mark.postgresql
+def test_a_run_that_another_transaction_holds_delays_only_its_own_results(driver):
+    worker = driver()
+    held, free = (fan_out().dispatch({"items": [0]}) for _ in range(2))
+    claims = worker.tick(slots=2).claims
+    with transaction.atomic():
+        pause_workflow(held)
+        tick = worker.tick(reports_for(claims))
+        assert [run.id for run in tick.ended_runs] == [free.pk]
+        assert (list(tick.unrecorded), tick.contended) == ([claims[0].key], claims[0].task.step_id)
+        with pytest.raises(db.Busy):
+            worker.tick(tick.unrecorded, wait_for=tick.contended)
+    assert [run.id for run in worker.tick(tick.unrecorded).ended_runs] == [held.pk]
+
+
+@pytest.mark.postgresql
+def test_a_lease_is_not_taken_back_from_under_an_atomic_commit(driver):
+    worker, run = driver(), fan_out(atomic=True).dispatch({"items": [0]})
+    [claim] = worker.tick(slots=1).claims
+    lost = presence.find_strays(worker.session, worker.id + 1, (), judge_others=True)
+    with (session := db.borrow()).transaction():
+        assert stamp(session, claim.task.step_id, 0, claim.token, "7", None)
+        with pytest.raises(db.Busy):
+            worker.tick(lost, slots=1)
+    assert not worker.tick(lost, slots=1).claims
+    run.refresh_from_db()
+    assert (run.status, run.state["found"]["winner"]["output"]) == ("completed", 7)
+
+
+@pytest.mark.postgresql
+@pytest.mark.parametrize(
+    "options",
+    [{"pool": {"min_size": 2, "max_size": 2}}, {"server_side_binding": True, "prepare_threshold": 0}],
+    ids=str,
+)
+def test_stamps_survive_a_pool_and_a_driver_that_prepares_statements(driver, monkeypatch, options):
+    fan_out(atomic=True).dispatch({"items": [0] * 4})
+    [claim] = driver().tick(slots=4).claims
+    connection.close()
+    monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
+    try:
+        for index in range(4):
+            with (session := db.borrow()).transaction():
+                session.query("SELECT :index", index=index)
+                assert stamp(session, claim.task.step_id, index, claim.token, "null", None)
+                transaction.set_rollback(True)
+            if "pool" in options:
+                connection.close()
+    finally:
+        connection.close()
+        connection.close_pool()
+        monkeypatch.undo()

@@ -12,12 +12,13 @@ from django_queuety.admin.listing import parse_id
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.failures import failure_groups
 from django_queuety.reports.runs import workflow_names
-from django_queuety.vocabulary import JobStatus, RunStatus, StepKind, StepStatus
+from django_queuety.vocabulary import JOB_STRIDE, JobStatus, RunStatus, StepKind, StepStatus
 
 Choices = list[tuple[Any, Any]]
 
 _MOST_NAMES = 60
 _MOST_CHOICES = 12
+_MOST_STEPS = 500  # In a list of ids.
 
 
 def chosen_step(request: HttpRequest) -> Step | None:
@@ -73,6 +74,14 @@ class StepRunFilter(_IdFilter):
 class JobRunFilter(StepRunFilter):
     column = "step__workflow"
 
+    def condition(self, value: str) -> Q:
+        """With its steps spelled out, the first page is read from the primary key instead of sorting every job."""
+        joined = super().condition(value)
+        ids = list(Step.every.filter(workflow=int(value)).values_list("pk", flat=True)[: _MOST_STEPS + 1])
+        if not 0 < len(ids) <= _MOST_STEPS:
+            return joined
+        return Q(step__in=ids, id__gte=min(ids) * JOB_STRIDE, id__lt=(max(ids) + 1) * JOB_STRIDE)
+
 
 class JobStepFilter(_IdFilter):
     title = _("step")
@@ -104,7 +113,6 @@ class JobStatusFilter(_Filter):
         JobStatus.SUPERSEDED: Q(status=StepStatus.SUCCEEDED, expanded__gt=F("succeeded") + F("failed")),
         JobStatus.CANCELLED: Q(status=StepStatus.CANCELLED),
     }
-    _MOST_STEPS = 500
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
         return list(JobStatus.choices)
@@ -116,8 +124,8 @@ class JobStatusFilter(_Filter):
             return Q(cause__isnull=False)
         if value in self._STEPS:
             steps = _steps_in_scope(self.request).filter(self._STEPS[value]).order_by()
-            ids = list(steps.values_list("pk", flat=True)[: self._MOST_STEPS + 1])
-            if len(ids) <= self._MOST_STEPS:  # With more, such jobs are common enough to find without help.
+            ids = list(steps.values_list("pk", flat=True)[: _MOST_STEPS + 1])
+            if len(ids) <= _MOST_STEPS:  # With more, such jobs are common enough to find without help.
                 return Q(status=value, step__in=ids)
         return Q(status=value)
 

@@ -46,10 +46,18 @@ class BoundedChangeList(ChangeList):
             raise IncorrectLookupParameters  # PostgreSQL refuses to compare it.
         return super().get_filters(request)
 
+    def get_ordering(self, request: HttpRequest, queryset: Any) -> list[Any]:
+        """One column, with ties broken by id in the same direction, which is the order of its index."""
+        first = super().get_ordering(request, queryset)[0]
+        if not isinstance(first, str):
+            return [first, "-id"]
+        return list(dict.fromkeys([first, "-id" if first.startswith("-") else "id"]))
+
     def get_results(self, request: HttpRequest) -> None:
         super().get_results(request)
-        if not self.has_active_filters and not self.query:
-            self.full_result_count = self.result_count  # Or Django offers to show all, with all on show.
+        if self.count_note() or not (self.has_active_filters or self.query):
+            # This hides "N results (Show all)", where N is only the cap or all are on show.
+            self.full_result_count = self.result_count
         self.result_list = list(self.result_list)
         self.model_admin.prepare_rows(self.model_admin.viewer(request), self.result_list)
 

@@ -24,11 +24,13 @@ from django_queuety.reports.failures import cause_counts
 from django_queuety.reports.previews import state_preview
 from django_queuety.reports.reasons import why_waiting
 from django_queuety.reports.route import Route, route
-from django_queuety.reports.runs import RunReport, light_runs, run_report
+from django_queuety.reports.runs import RunReport, light_runs, run_report, workflow_names
 from django_queuety.reports.steps import FAN_OUTS, current_steps, latest_fan_outs
 from django_queuety.reports.workers import live_fleet
 from django_queuety.units import to_us
 from django_queuety.vocabulary import VISITS, JobStatus, RunStatus, StepStatus
+
+_MOST_NAMES = 500
 
 
 class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
@@ -45,14 +47,18 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         return ("status__exact", "created_at__gte", "created_at__lt")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Workflow]:
-        return light_runs()
+        return light_runs().order_by("-id")
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Workflow], search_term: str
     ) -> tuple[QuerySet[Workflow], bool]:
         if not (term := search_term.strip()):
             return queryset, False
-        named = Q(name__icontains=term) | Q(idempotency_key__icontains=term) | Q(unique_key__icontains=term)
+        # There are few names and many runs, so the names are compared here rather than once for each run.
+        names, named = workflow_names(_MOST_NAMES), Q(name__icontains=term)
+        if len(names) < _MOST_NAMES:
+            named = Q(name__in=[name for name in names if term.casefold() in name.casefold()])
+        named |= Q(idempotency_key__icontains=term) | Q(unique_key__icontains=term)
         pk = parse_id(term.removeprefix("#"))
         return queryset.filter(named | Q(pk=pk) if pk else named), False
 

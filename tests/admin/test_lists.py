@@ -34,6 +34,8 @@ def test_runs_are_filtered_and_searched(admin_client, failed_run):
         ({"q": "order-x"}, [other]),
         ({"q": "nightly"}, [other]),
         ({"q": "9" * 40}, []),
+        ({"o": "1"}, [other, failed_run]),
+        ({"o": "-1"}, [failed_run, other]),
     ]:
         assert listed(admin_client.get(RUNS, query)) == expected, query
 

@@ -1,8 +1,10 @@
 """The buttons, the bulk actions and deleting."""
 
 import pytest
+from django.apps import apps
+from django.contrib import admin
 from django.contrib.admin.models import LogEntry
-from django.db import connection
+from django.db import connection, models
 from django.test.utils import CaptureQueriesContext
 
 from django_queuety import cancel_workflow
@@ -124,3 +126,36 @@ def test_a_run_with_work_left_cannot_be_deleted(admin_client, failed_run, signal
     assert said[2].startswith(f"{signalling} was not deleted")
     assert statuses(failed_run, live, signalling) == [None, "running", "cancelled"]
     drain()
+    assert notices(act(admin_client, "delete_selected", [signalling], post="yes")) == ["Runs deleted: 1."]
+
+
+@pytest.fixture
+def order_model(transactional_db):
+    """A project's model that cascades from runs, and is on the admin site."""
+
+    class Order(models.Model):
+        run = models.ForeignKey(Workflow, models.CASCADE)
+
+        class Meta:
+            app_label = "app"
+
+    with connection.schema_editor() as editor:
+        editor.create_model(Order)
+    url("workflow", "changelist")  # Loads the URLs first, so that they keep none of this model's.
+    admin.site.register(Order)
+    yield Order
+    admin.site.unregister(Order)
+    with connection.schema_editor() as editor:
+        editor.delete_model(Order)
+    del apps.all_models["app"]["order"]
+    apps.clear_cache()
+
+
+@pytest.mark.django_db(transaction=True)
+def test_deleting_a_run_needs_the_permission_for_rows_that_cascade(order_model, staff, admin_client, failed_run):
+    order_model.objects.create(run=failed_run)
+    refused = staff("view_workflow", "delete_workflow").post(page_of(failed_run, "delete"), follow=True)
+    assert "rows that you may not delete" in notices(refused)[0]
+    assert (statuses(failed_run), order_model.objects.count()) == (["failed"], 1)
+    admin_client.post(page_of(failed_run, "delete"))
+    assert (statuses(failed_run), order_model.objects.count()) == ([None], 0)

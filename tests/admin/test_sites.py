@@ -1,5 +1,6 @@
 import pytest
 from django.conf import settings
+from django.contrib import admin
 
 from tests.admin import flows
 from tests.admin.pages import crawl, notices, url
@@ -22,6 +23,4 @@ def test_the_app_and_its_reports_need_no_admin(manage):
 
 
 def test_the_system_checks_make_no_query():
-    from django.contrib import admin
-
     assert admin.site.check(None) == []

@@ -77,17 +77,15 @@ class Supervisor:
             for (step_id, token), flight in child.flights.items():
                 if (view := views.get(step_id)) and not view.allows(token, worker):
                     child.recall(flight, revoke=view.owners.get(token) != worker)
-                    if view.ended and not flight.revoked:
-                        flight.deadline_us = None  # Its step has failed in time, and lets it finish.
             child.forget(ended, now)
         self._release_suspects(lambda key: key[0] in views and not views[key[0]].allows(key[1], worker))
 
     def revoke_expired(self) -> None:
-        """Stop the jobs that have passed their step's deadline, without waiting for the database to say so."""
+        """Stop the atomic jobs that have passed their step's deadline, without waiting for the database to say so."""
         now = monotonic_us()
         for child in self.children:
             for flight in child.flights.values():
-                if flight.deadline_us is not None and flight.deadline_us < now:
+                if flight.task.plan.atomic and flight.deadline_us is not None and flight.deadline_us < now:
                     child.recall(flight, revoke=True)
 
     def tend(self) -> None:

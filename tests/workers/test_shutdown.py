@@ -2,7 +2,9 @@
 
 import multiprocessing
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support import Probe, wait_until
@@ -70,7 +72,12 @@ def test_a_second_ctrl_c_does_not_wait_for_the_grace(worker, probe):
 
 def test_a_signal_while_its_children_start_is_a_clean_exit(worker):
     command = worker(ready=False)
-    wait_until(lambda: any("spawn_main" in " ".join(child.cmdline()) for child in command.children()))
+
+    def has_a_child():
+        with suppress(psutil.Error):  # Start-up also runs short-lived programs.
+            return any("spawn_main" in " ".join(child.cmdline()) for child in command.children())
+
+    wait_until(has_a_child)
     command.signal_group(signal.SIGTERM)
     assert command.wait() == 0
     wait_until(lambda: not command.children())

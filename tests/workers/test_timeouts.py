@@ -132,12 +132,11 @@ def test_a_deadline_stops_running_handlers_on_every_worker(worker, probe, handle
     assert probe.count("start") == 3
 
 
-def test_a_step_that_failed_before_its_deadline_keeps_a_late_success(worker, probe):
+def test_a_deadline_stops_a_handler_whose_step_has_already_failed(worker, probe):
     worker()
-    run = fan_out(["gate", "own_gate give_up"], deadline=2)
-    probe.wait_for("start", 2)
+    run = fan_out(["hang", "own_gate give_up"], deadline=2)
+    started = probe.wait_for("start", 2)
     probe.open(1)
-    assert failures(run) == {1: "PermanentError"}
-    completed(fan_out(["ok"], delay=2))
-    probe.open()
-    wait_for_step(run, succeeded=1, running=0)
+    wait_for_step(run, failed=2, running=0)
+    assert failures(run) == {0: "DeadlineExceeded", 1: "PermanentError"}
+    wait_until_gone([started[0]["pid"]])

@@ -1,7 +1,6 @@
 """Keeping the children alive and fed, and accounting for every job that one was given."""
 
 import logging
-import math
 import selectors
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from django_queuety.exceptions import QueuetyError
 from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.worker import janitor, timeouts
 from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.placement import divide
 from django_queuety.worker.process import ChildProcess, Flight
 from django_queuety.worker.slots import JobKey
 
@@ -56,18 +56,9 @@ class Supervisor:
         if isolated:
             self._suspects += [(flight.part([branch]), branch) for branch in branches]
             return
-        now, weight = monotonic_us(), flight.weight
-        loads = {child: child.load(flight.pool) for child in self.children if child.serving}
-        for child in sorted(loads, key=loads.__getitem__, reverse=True):
-            # Level the loads, but never split less than one slot's worth.
-            level = (sum(loads.values()) + len(branches) * weight) / len(loads)
-            load = loads.pop(child)
-            count = math.floor((level - load) / weight + 0.5) if len(branches) * weight > 1 else 0
-            others = sum(math.inf if other.jobs_left is None else other.jobs_left for other in loads)
-            count = int(min(max(count, len(branches) - others, 0), len(branches), child.jobs_left or math.inf))
-            if count:
-                child.give(flight, branches[:count], now, urgent=urgent)
-                branches = branches[count:]
+        for child, count in divide(flight, len(branches), self.children).items():
+            child.give(flight, branches[:count], monotonic_us(), urgent=urgent)
+            branches = branches[count:]
         self._end(flight, [branch[0] for branch in branches], End.RETURNED)
 
     def apply(self, views: Mapping[int, StepView], worker: int) -> None:

@@ -11,7 +11,7 @@ The engine writes each statement once, in SQL that both databases share, plus:
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -89,9 +89,13 @@ class Session(ABC):
         try:
             yield
             self._commit()
-        except BaseException:
+        except BaseException as error:
             if self.connection.connection is not None:
-                with suppress(Error), self.connection.wrap_database_errors:
+                # Busy promises a sound connection, so it gives way to a rollback's own error.
+                with (
+                    nullcontext() if isinstance(error, Busy) else suppress(Error),
+                    self.connection.wrap_database_errors,
+                ):
                     self.connection.connection.rollback()
             raise
 

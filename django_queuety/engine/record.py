@@ -14,9 +14,9 @@ from django_queuety.vocabulary import JOB_STRIDE, JobStatus
 
 ISOLATE_AFTER_LOSSES = 2
 FREE_DEFERRALS = 1000
+# Of its connection or its whole worker. Nobody knows which job, if any, was to blame, and running alone in a
+# process would not tell. But one that is there every time must still end.
 FREE_INTERRUPTIONS = 10
-# Nobody knows which job, if any, killed a whole worker. One that is there every time must still end.
-FREE_ABANDONMENTS = 10
 IMPORT_RETRY_US = SECOND
 
 # The lock makes an atomic handler that is about to commit either finish first or be refused.
@@ -140,13 +140,13 @@ def _excuse(changes: Changes, step: StepRow, job: JobRow, end: End, failure: Fai
             rates.hold(changes, key, changes.now + to_us(failure.delay))
         free = job.deferrals < FREE_DEFERRALS
         return job._replace(deferrals=job.deferrals + 1), end if free else End.FAILED, to_us(failure.delay)
-    if end == End.INTERRUPTED:
+    if end in (End.INTERRUPTED, End.ABANDONED):
         free = job.interruptions < FREE_INTERRUPTIONS
-        delay = min(SECOND // 20 << min(job.interruptions, 10), 5 * SECOND)
+        delay = min(SECOND // 20 << min(job.interruptions, 10), 5 * SECOND) if end == End.INTERRUPTED else 0
         return job._replace(interruptions=job.interruptions + 1), end if free else End.FAILED, delay
-    if end in (End.CRASHED, End.FROZEN, End.ABANDONED):
+    if end in (End.CRASHED, End.FROZEN):
         # A job that has been lost often enough runs alone, so its process's death is its own doing.
-        free = job.losses < (FREE_ABANDONMENTS if end == End.ABANDONED else ISOLATE_AFTER_LOSSES)
+        free = job.losses < ISOLATE_AFTER_LOSSES
         losses = max(job.losses + 1, ISOLATE_AFTER_LOSSES if end == End.FROZEN else 0)
         return job._replace(losses=losses), end if free else End.FAILED, 0
     return job, end, 0

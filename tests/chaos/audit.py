@@ -88,6 +88,9 @@ class Audit:
             assert len(failures) == (run.name == "broken")
             assert (tuple(path), state["joins"]) == (kind.steps, 1)
             kind.check(state)
+            if run.name == "fenced":
+                kept = [entry["output"] for entry in state["found"]["results"]]
+                assert kept == [job.token for job in run.all_steps[0].all_jobs], "a late result was accepted"
 
     def _tally(self, run, state):
         """Note what else must be true, given how this run ended."""

@@ -21,7 +21,7 @@ class Tormentor(threading.Thread):
     """Strikes at seeded intervals until `calm` is set, and leaves its victim working."""
 
     least = 1  # A storm lasts until it has struck this often.
-    rest = (1, 6)  # Seconds between strikes.
+    first_rest, rest = 3, (1, 6)  # Seconds before the first strike, and between the others.
 
     def __init__(self, seed, calm):
         super().__init__(daemon=True)
@@ -31,7 +31,7 @@ class Tormentor(threading.Thread):
     def run(self):
         try:
             for fault in itertools.cycle(self.faults()):
-                if self.calm.wait(self.random.uniform(*self.rest) if self.struck else 2):
+                if self.calm.wait(self.random.uniform(*self.rest) if self.struck else self.first_rest):
                     return
                 fault()
                 self.struck[fault.__name__.replace("_", " ")] += 1
@@ -40,7 +40,7 @@ class Tormentor(threading.Thread):
 
 
 class DatabaseTormentor(Tormentor):
-    rest = (10, 30)
+    first_rest, rest = 10, (10, 30)  # After the first freezes: in an outage, no worker takes another's jobs.
 
     def __init__(self, seed, calm, server):
         super().__init__(seed, calm)

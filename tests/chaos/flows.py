@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from django.db.models import F
 
 from django_queuety import PermanentError, RetryAfter, current_job, workflow
+from django_queuety.models import Job
 from tests.app.models import Account, Entry
 
 ACCOUNTS = 20
@@ -93,6 +94,13 @@ def note_times(state, item, index):
     return [start, time.time()]
 
 
+async def name_the_claim(state, item, index):
+    """After a loss it lasts until the frozen worker is back, so that a late result finds the branch running."""
+    job = await Job.objects.aget(step__workflow=current_job.workflow_id, step__name="fan", index=index)
+    await asyncio.sleep(5 if job.interruptions else 2.5)
+    return job.token
+
+
 def left(state):
     return {"left": state.get("left", 0) + 1}
 
@@ -156,7 +164,7 @@ def check_deadline(state):
         doubled(failed=sorted(failures))(state)
 
 
-def check_times(state):
+def check_items(state):
     assert [entry["item"] for entry in state["found"]["results"]] == state["items"]
 
 
@@ -195,9 +203,10 @@ KINDS = dict(
         kind("credit", credit, 6, (2, 5), doubled(), atomic=True),
         kind("credit_first", credit, 3, (2, 4), doubled(1), atomic=True, mode="first_success"),
         kind("credit_quorum", credit, 3, (3, 5), doubled(2), atomic=True, mode="quorum", quorum=2),
+        kind("fenced", name_the_claim, 8, (1, 3), check_items),
         kind("spawning", spawn, 1, (1, 2), doubled(), atomic=True),
-        kind("limited", note_times, 3, (6, 10), check_times, concurrency=CONCURRENCY),
-        kind("paced", note_times, 0.1, (40, 60), check_times, rate_limit=f"{STARTS_A_SECOND}/s", rate_key="api"),
+        kind("limited", note_times, 3, (6, 10), check_items, concurrency=CONCURRENCY),
+        kind("paced", note_times, 0.1, (40, 60), check_items, rate_limit=f"{STARTS_A_SECOND}/s", rate_key="api"),
         ("looping", Kind(looping, 3, (0, 0), check_laps, ("both", "lap") * LAPS + ("join",))),
         ("broken", Kind(broken, 5, (2, 6), doubled())),
         ("child", Kind(child, 0, (2, 2), doubled())),

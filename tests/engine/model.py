@@ -241,7 +241,7 @@ class Model:
             return
         branch.status, branch.due, branch.perhaps_due = "pending", self.now, how == "interrupted"
         if how in FREE:
-            kind = "interruptions" if how == "interrupted" else "losses"
+            kind = "losses" if how == "crashed" else "interruptions"
             branch.setbacks[kind] += 1
             how = "failed" if branch.setbacks[kind] > FREE[how] else how
         if how == "deferred":

@@ -1,7 +1,7 @@
 """What the state machine does not reach: rival transactions, and the worker's cues."""
 
 import pytest
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
 from django_queuety import db, pause_workflow, workflow
 from django_queuety.engine import presence
@@ -38,6 +38,15 @@ def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(dr
     assert ([len(claim.branches) for claim in tick.claims], tick.again) == ([1], True)
     tick = worker.tick(slots=3)
     assert ([claim.task.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
+
+
+def test_the_jobs_of_lost_workers_stay_free_ten_times_and_never_queue_for_a_process_of_their_own(driver):
+    worker, run = driver(), fan_out(max_attempts=1).dispatch({"items": [0] * 3})
+    claims = worker.tick(slots=3).claims
+    for _ in range(10):
+        claims = worker.tick(reports_for(claims, End.ABANDONED), slots=3).claims
+        assert [(len(claim.branches), claim.isolated) for claim in claims] == [(3, False)]
+    assert [ended.id for ended in worker.tick(reports_for(claims, End.ABANDONED)).ended_runs] == [run.pk]
 
 
 def test_a_turn_under_a_rate_limit_is_work_to_wait_for_and_a_delay_is_not(driver):
@@ -102,3 +111,13 @@ def test_stamps_survive_a_pool_and_a_driver_that_prepares_statements(driver, mon
         connection.close()
         connection.close_pool()
         monkeypatch.undo()
+
+
+@pytest.mark.postgresql
+def test_a_connection_that_dies_after_a_lock_timeout_is_reported_as_lost(driver):
+    session = driver().session
+    with pytest.raises(OperationalError) as caught, session.transaction():
+        [(pid,)] = session.query("SELECT pg_backend_pid()")
+        db.borrow().query("SELECT pg_terminate_backend(:pid, 10000)", pid=pid)
+        raise db.Busy
+    assert session.is_outage(caught.value) and not isinstance(caught.value, db.Busy)

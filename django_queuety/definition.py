@@ -7,7 +7,7 @@ retry can read `config()` again. `load_plan` resolves them and refuses what cann
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from django_queuety import handlers
@@ -22,14 +22,14 @@ _ALL_ONLY = frozenset({"max_failures", "fail_fast"})
 _SHARED = ("queue", "priority", "rate_limit", "rate_key", "fail_fast")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class HandlerPlan:
     path: str
     is_async: bool
     options: Options
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepPlan:
     name: str
     kind: str
@@ -40,43 +40,43 @@ class StepPlan:
     result_key: str = ""
     reducer: "StepPlan | None" = None
 
-    @property
+    @cached_property
     def options(self) -> Options:
         """For what concerns the whole step. The handlers of a `parallel` agree on those."""
         return self.handlers[0].options
 
-    @property
+    @cached_property
     def path(self) -> str:
         return self.handlers[0].path
 
-    @property
+    @cached_property
     def needed(self) -> int | None:
         """The successes that end a race. None for ALL, which is no race."""
         return None if self.mode == ForEachMode.ALL else self.quorum or 1
 
     def handler(self, index: int) -> HandlerPlan:
-        return self.handlers[index if self.kind == StepKind.PARALLEL else 0]
+        return self.handlers[index if len(self.handlers) > 1 else 0]
 
-    @property
+    @cached_property
     def pool(self) -> str:
         if self.kind == StepKind.SIGNAL:
             return Pool.SIGNAL.value
         return (Pool.ASYNC if all(handler.is_async for handler in self.handlers) else Pool.THREAD).value
 
-    @property
+    @cached_property
     def atomic(self) -> bool:
         return any(handler.options.atomic for handler in self.handlers)
 
-    @property
+    @cached_property
     def may_prefetch(self) -> bool:
         """Whether claiming a job before there is a slot for it takes nothing from anyone."""
         return self.needed is None and self.options.concurrency is None and self.rate_key is None
 
-    @property
+    @cached_property
     def has_timeout(self) -> bool:
         return any(handler.options.timeout for handler in self.handlers)
 
-    @property
+    @cached_property
     def rate_key(self) -> str | None:
         return self.options.rate_key or (self.path if self.options.rate_limit else None)
 

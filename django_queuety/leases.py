@@ -9,11 +9,12 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+_load = json.JSONDecoder().raw_decode
+
 
 class Leases:
     def __init__(self, text: str) -> None:
-        stored = json.loads(text) if text else {}
-        self._stored: dict[int, Any] = {int(token): lease for token, lease in stored.items()}
+        self._stored: dict[int, Any] = {int(token): lease for token, lease in _load(text)[0].items()} if text else {}
         self._opened: dict[int, set[int]] = {}
 
     def owners(self) -> dict[int, int]:
@@ -32,11 +33,11 @@ class Leases:
         self._opened[token] = set(indexes)
 
     def dump(self) -> str:
-        live = {
-            token: [worker, _bounds(self._opened[token])] if token in self._opened else self._stored[token]
+        live = [
+            f'"{token}":[{worker},{_bounds(self._opened[token]) if token in self._opened else self._stored[token][1]}]'
             for token, worker in self.owners().items()
-        }
-        return json.dumps(live, separators=(",", ":")) if live else ""
+        ]
+        return "{" + ",".join(live) + "}" if live else ""
 
 
 def _bounds(indexes: set[int]) -> list[int]:

@@ -45,7 +45,7 @@ class ForEachOptions(ParallelOptions, total=False):
     stream_results: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Options:
     max_attempts: int = 3
     backoff: str | Sequence[float] = "exponential"

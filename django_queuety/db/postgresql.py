@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import psycopg
 from django.apps import apps
@@ -14,6 +14,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_queuety import conf
 from django_queuety.db.session import PARAMETER, Row, Session, Statement
 from django_queuety.db.wire import Wire, to_array, translate
+from django_queuety.units import monotonic_us
+from django_queuety.vocabulary import READY_GAP_US, WORK_READY
 
 # A queue's statistics are always stale, and every engine statement has an index to follow. No join says a plain
 # "=": that lets the planner walk a whole index, which it does for a small table, and the plan outlives the smallness.
@@ -67,6 +69,15 @@ class _Notification:
     connection: BaseDatabaseWrapper
     channel: str
     payload: str
+    last_ready_us: ClassVar[int] = -READY_GAP_US
+
+    def send_after_commit(self) -> None:
+        if self.payload == WORK_READY:
+            now = monotonic_us()
+            if now - self.last_ready_us < READY_GAP_US:
+                return
+            _Notification.last_ready_us = now
+        self.send()
 
     def send(self) -> None:
         with self.connection.cursor() as cursor:
@@ -180,7 +191,7 @@ class PostgreSQLSession(Session):
         if self.in_transaction and not self.connection.in_atomic_block:
             hint.send()  # Transactions managed by hand have no on_commit; the server holds it until the commit.
         elif not any(getattr(entry[1], "__self__", None) == hint for entry in self.connection.run_on_commit[-20:]):
-            transaction.on_commit(hint.send, self.connection.alias, robust=True)
+            transaction.on_commit(hint.send_after_commit, self.connection.alias, robust=True)
 
     def listen(self, channel: str) -> int | None:
         with self.connection.wrap_database_errors:

@@ -44,8 +44,7 @@ LeaseKey = tuple[int, int]
 Reports = dict[LeaseKey, list[Outcome]]
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(NamedTuple):
     """What the branches of one step have in common."""
 
     workflow_id: int

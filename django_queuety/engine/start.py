@@ -1,5 +1,6 @@
 """Storing a new run: one row for it and one for its first step."""
 
+from functools import lru_cache
 from typing import Any
 from uuid import uuid4
 
@@ -14,16 +15,10 @@ from django_queuety.engine.schedule import schedule
 from django_queuety.engine.steps import new_visit
 from django_queuety.vocabulary import WORK_CHANNEL, WORK_READY, RunStatus
 
-_RUN = (*rows.RUN_COLUMNS[1:], "idempotency_key", "unique_key", "created_at", "error", "definition", "stored_state")
-_STEP = [name for name in rows.STEP_NEW if name not in ("id", "workflow_id")]
+_Shape = tuple[tuple[str, str], ...]  # Each column, and the SQL of its value.
 
-_INSERT_RUN = (
-    f"INSERT INTO {RUNS} ({', '.join(_RUN)}) VALUES ({', '.join(f':{name}' for name in _RUN)})"
-    " ON CONFLICT DO NOTHING RETURNING id"
-)
-# The step is made as if at time 0, and the database adds its own clock.
-_STEP_VALUES = ", ".join(f"NOW_US + :step_{name}" if name.endswith("_us") else f":step_{name}" for name in _STEP)
-_INSERT_STEP = f"INSERT INTO {STEPS} (workflow_id, {', '.join(_STEP)}) SELECT id, {_STEP_VALUES} FROM parent"
+# Most of a new row is these. As literals they spare the driver more work than the insert itself takes.
+_LITERALS = {(int, 0): "0", (str, ""): "''", (bool, False): "false", (bool, True): "true"}
 
 
 def start(
@@ -52,10 +47,34 @@ def start(
         "definition": definition,
         "stored_state": codec.join_state(state),
     }
-    params = {f"step_{column}": value for column, value in zip(rows.STEP_NEW, rows.new_step_values(step), strict=True)}
-    params |= fields | {"created_at": session.to_column(fields["created_at"])}
-    fields["id"] = session.insert_pair(_INSERT_RUN, _INSERT_STEP, **params)
+    params: dict[str, Any] = {}
+    run_shape = _shape("run", fields | {"created_at": session.to_column(fields["created_at"])}, params)
+    step_shape = _shape("step", dict(zip(rows.STEP_NEW, rows.new_step_values(step), strict=True)), params)
+    fields["id"] = session.insert_pair(*_statements(run_shape, step_shape), **params)
     if fields["id"] is None:
         return None
     session.notify(WORK_CHANNEL, WORK_READY)
     return fields
+
+
+def _shape(prefix: str, row: dict[str, Any], params: dict[str, Any]) -> _Shape:
+    """Adds to `params` the values that need one."""
+    shape = []
+    for column, value in row.items():
+        if value is not None and column not in ("id", "workflow_id"):
+            sql = _LITERALS.get((type(value), value))
+            if sql is None:
+                params[f"{prefix}_{column}"], sql = value, f":{prefix}_{column}"
+            shape.append((column, sql))
+    return tuple(shape)
+
+
+@lru_cache(maxsize=64)
+def _statements(run: _Shape, step: _Shape) -> tuple[str, str]:
+    # The step is made as if at time 0, and the database adds its own clock.
+    step_values = ", ".join(f"NOW_US + {sql}" if column.endswith("_us") else sql for column, sql in step)
+    return (
+        f"INSERT INTO {RUNS} ({', '.join(dict(run))}) VALUES ({', '.join(dict(run).values())})"
+        " ON CONFLICT DO NOTHING RETURNING id",
+        f"INSERT INTO {STEPS} (workflow_id, {', '.join(dict(step))}) SELECT id, {step_values} FROM parent",
+    )

@@ -13,7 +13,7 @@ from django_queuety.engine.messages import Outcome, Reports
 from django_queuety.engine.tick import Engine, Tick
 from django_queuety.text import printable
 from django_queuety.units import SECOND, monotonic_us, to_us
-from django_queuety.vocabulary import WORK_CHANNEL, WORK_STOPPED
+from django_queuety.vocabulary import READY_GAP_US, WORK_CHANNEL, WORK_STOPPED
 from django_queuety.worker.capacity import Capacity
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.log import TickLog
@@ -24,6 +24,9 @@ logger = logging.getLogger("django_queuety")
 
 _WATCH_US = SECOND // 4  # How often it asks whether its jobs are still wanted, notifications aside.
 _LINGER_US = 2_000
+# A tick has a fixed cost, so under load ticks begin at least this far apart, and each finds a larger batch.
+_CROWDED_PERIOD_US = 8_000  # After one that served several runs.
+_STOCKED_PERIOD_US = 15_000  # For the results of a step whose prefetched jobs keep the slots busy.
 _UNHEARD_POLL_US = SECOND // 10  # Behind a pooler, where no notification arrives.
 _CONTENDED_US = 50_000
 _MOST_BACKOFF_US = 2 * SECOND
@@ -48,13 +51,14 @@ class Bookkeeper:
         self._backoff_us = 0
         self._resume_us = 0
         self._tick_us = self._beat_us = self._watch_us = 0  # When each is next due.
+        self._began_us = self._rest_until_us = self._look_again_us = 0
         self._last_beat_us = self._beating_since_us = 0
         self._wait_for: int | None = None
         self._stuck: dict[int, int] = {}  # Steps not worth waiting for, and until when.
 
     def due_us(self) -> int:
         watch = self._watch_us if any(self.supervisor.flights()) else self._beat_us
-        return max(self._resume_us, min(self._tick_us, self._beat_us, watch))
+        return max(self._resume_us, min(max(self._tick_us, self._rest_until_us), self._beat_us, watch))
 
     def hurry(self) -> None:
         self._tick_us = self._beat_us = 0
@@ -111,7 +115,7 @@ class Bookkeeper:
         self._hear()
         if monotonic_us() >= self._beat_us:
             self._beat()
-        if self.supervisor.gained_room or monotonic_us() >= self._tick_us:
+        if self.supervisor.gained_room or monotonic_us() >= max(self._tick_us, self._rest_until_us):
             self._tick()
         if monotonic_us() >= self._watch_us:
             if steps := {flight.key[0] for flight in self.supervisor.flights()}:
@@ -125,7 +129,7 @@ class Bookkeeper:
             if hint == WORK_STOPPED:
                 self._watch_us = 0
             else:
-                self._tick_us = 0
+                self._tick_us, self._look_again_us = 0, monotonic_us() + READY_GAP_US + READY_GAP_US // 5
 
     def _beat(self) -> None:
         flights = list(self.supervisor.flights())
@@ -151,18 +155,26 @@ class Bookkeeper:
             return
         self._capacity.observe(flight, outcomes)
         self.reports.setdefault(flight.key, []).extend(outcomes)
-        # One transaction for a batch is far cheaper than one for each result, so wait if more are about to come.
-        step_id, plan = flight.key[0], flight.task.plan
-        more = self._capacity.is_brief(plan) and any(other.key[0] == step_id for other in self.supervisor.flights())
-        self._tick_us = min(self._tick_us, monotonic_us() + _LINGER_US if more else 0)
+        if self._tick_us:
+            self._tick_us = min(self._tick_us, self._record_by(flight))
+
+    def _record_by(self, flight: Flight) -> int:
+        """One transaction for a batch is far cheaper than one for each result, so wait if more are about to come."""
+        left = sum(len(other.pending) for other in self.supervisor.flights() if other.key[0] == flight.key[0])
+        if self._capacity.is_stocked(flight, left):
+            return self._began_us + _STOCKED_PERIOD_US
+        return monotonic_us() + _LINGER_US if left and self._capacity.is_brief(flight.task.plan) else 0
 
     def _tick(self) -> None:
         present = {flight.key[0] for flight in self.supervisor.flights()}
+        self._began_us = began = monotonic_us()
         tick = self._engine.tick(self.reports, self._wait_for)
         self.reports = tick.unrecorded
         self.supervisor.gained_room, self._idle = False, not tick.claims
         now = monotonic_us()
         self._plan_next(tick, now)
+        if began < self._look_again_us:
+            self._tick_us = min(self._tick_us, self._look_again_us)
         self.supervisor.apply(tick.views, self._identity.id)
         for claim in tick.claims:
             plan = claim.task.plan
@@ -171,6 +183,8 @@ class Bookkeeper:
             urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
             self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
         self.supervisor.send()
+        crowded = not tick.again and len({claim.task.workflow_id for claim in tick.claims if claim.task.plan.may_prefetch}) > 2
+        self._rest_until_us = began + _CROWDED_PERIOD_US if crowded else 0
         for setback in tick.setbacks:
             if setback.step.unimportable_us is not None and not setback.final:
                 self._capacity.shun(setback.step.plan)

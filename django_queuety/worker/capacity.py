@@ -78,6 +78,11 @@ class Capacity:
         floor = max(self._slots[plan.pool] / _MOST_JOBS, 1 / speed.samples)
         return max(floor, min(speed.mean_us / _WINDOW_US, _HEAVIEST))
 
+    def is_stocked(self, flight: Flight, left: int) -> bool:
+        """Whether `left` more jobs like the flight's are half a prefetch window's worth, and several for each slot."""
+        slots = self._slots[flight.pool] * self._config.processes
+        return left > 2 * slots and left * flight.weight > slots * _HEAVIEST
+
     def step_limits(self) -> dict[str, int]:
         return {
             pool: min(max(2 * self._served[pool], min(math.ceil(free), 8) + 1), _MOST_STEPS)

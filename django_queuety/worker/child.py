@@ -1,5 +1,6 @@
 """A process that runs handlers. Its main thread only listens to the coordinator."""
 
+import gc
 import os
 import selectors
 import signal
@@ -46,6 +47,7 @@ def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database
         django.setup()
         connections.tune()
         log.configure(config.verbosity)
+        gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
         Child(Channel(connection), slots, config).serve()
     except BaseException:
         traceback.print_exc()

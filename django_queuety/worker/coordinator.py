@@ -1,5 +1,6 @@
 """A worker's life: start, the loop, and the ways to stop."""
 
+import gc
 import logging
 import os
 import secrets
@@ -52,6 +53,7 @@ class Coordinator:
     def run(self) -> None:
         log.configure(self._config.verbosity)
         connections.tune()
+        gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
         self._selector.register(self._ear, selectors.EVENT_READ)
         self._books = books = Bookkeeper(self._config, self._identity, self._selector)
         with self._bell, self._ear, self._selector, self._catching_signals():

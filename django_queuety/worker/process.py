@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import psutil
 from django.db import connections
@@ -40,7 +40,7 @@ class Flight:
     revoked: bool = False
 
     def part(self, branches: list[Branch]) -> "Flight":
-        return replace(self, pending={branch[0] for branch in branches})
+        return Flight(self.task, self.key, self.pool, self.weight, self.deadline_us, {branch[0] for branch in branches})
 
 
 @dataclass(slots=True)

@@ -79,7 +79,7 @@ class Cleanup(StrEnum):
 # PostgreSQL notifications. They are hints: polling finds whatever they miss.
 WORK_CHANNEL = "queuety_work"  # Its payload is WORK_READY or WORK_STOPPED.
 WORK_READY = "ready"
-# A dispatching process sends WORK_READY at most this often, and a worker looks again this long after each.
-READY_GAP_US = 5_000
+# A dispatching process sends WORK_READY at most this often, so a worker looks once more at least this long after each.
+READY_GAP_US = 3_000
 WORK_STOPPED = "stopped"  # Jobs that a worker holds should stop, or not start.
 ENDED_CHANNEL = "queuety_ended"  # Its payload is ids of runs, or empty for "too many to name".

@@ -138,6 +138,10 @@ class PostgreSQLSession(Session):
         self._deferred += self._hints
         self.flush()
 
+    def _rollback(self) -> None:
+        if not self._wire().is_idle:
+            self._wire().send([("ROLLBACK", {})])
+
     def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:
         if not rows:
             return []
@@ -203,9 +207,7 @@ class PostgreSQLSession(Session):
 
     def notifications(self) -> list[str]:
         with self.connection.wrap_database_errors:
-            connection = self._wire().connection
-            own = connection.pgconn.backend_pid
-            return [found.payload for found in connection.notifies(timeout=0) if found.pid != own]
+            return self._wire().notifications()
 
     @classmethod
     def tune_for_worker(cls, connection: BaseDatabaseWrapper) -> None:

@@ -96,7 +96,7 @@ class Session(ABC):
                     nullcontext() if isinstance(error, Busy) else suppress(Error),
                     self.connection.wrap_database_errors,
                 ):
-                    self.connection.connection.rollback()
+                    self._rollback()
             raise
 
     def close(self) -> None:
@@ -120,6 +120,9 @@ class Session(ABC):
 
     @abstractmethod
     def _commit(self) -> None: ...
+
+    @abstractmethod
+    def _rollback(self) -> None: ...
 
     @abstractmethod
     def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:

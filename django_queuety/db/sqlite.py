@@ -67,6 +67,9 @@ class SQLiteSession(Session):
     def _commit(self) -> None:
         self.query("COMMIT")
 
+    def _rollback(self) -> None:
+        self.connection.connection.rollback()
+
     def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:
         return [found for row in rows for found in self.query(sql, **dict(zip(names, row, strict=True)))]
 

@@ -1,16 +1,20 @@
 """Several statements in one round trip to PostgreSQL, prepared where the session is ours to keep."""
 
+import selectors
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg.pq import Escaping
+from psycopg.adapt import Transformer
+from psycopg.pq import DiagnosticField, Escaping, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 
 from django_queuety.db.session import MEMBERSHIP, PARAMETER, Row, Statement
 
 _NOW_US = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)"
 _MESSAGE_BYTES = 32 * 1024 * 1024
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither costs a system call to set up.
 
 
 @lru_cache(maxsize=256)
@@ -26,14 +30,30 @@ def to_array(values: list[Any]) -> str:
     return "{" + ",".join(map(str, values)) + "}"
 
 
+def _error(result: PGresult) -> psycopg.Error:
+    """With no state, the error is libpq's own: the connection is gone."""
+    state = (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()
+    try:
+        kind = psycopg.errors.lookup(state)
+    except KeyError:
+        kind = psycopg.OperationalError
+    return kind(result.get_error_message())
+
+
 class Wire:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self.connection = connection
-        self._cursor = psycopg.ClientCursor(connection)
+        self._pgconn = connection.pgconn
+        self._loader = Transformer(connection)
         self._escape = Escaping(connection.pgconn).escape_literal
         self._prepared: dict[str, tuple[bytes, list[str]]] = {}
         # A pooler reports a process id of its own making. Behind one, nothing may outlast a transaction.
         self.direct = self._execute([b"SELECT pg_backend_pid()"]) == [(connection.info.backend_pid,)]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is connected, and in no transaction."""
+        return self._pgconn.transaction_status == TransactionStatus.IDLE
 
     def send(self, statements: list[Statement]) -> list[Row]:
         rows: list[Row] = []
@@ -52,11 +72,41 @@ class Wire:
             size += len(message[-1])
         yield message
 
+    def notifications(self) -> list[str]:
+        """The payloads that others have sent since the last call. It does not wait."""
+        pgconn = self._pgconn
+        pgconn.consume_input()
+        return [found.extra.decode() for found in iter(pgconn.notifies, None) if found.be_pid != pgconn.backend_pid]
+
     def _execute(self, message: list[bytes]) -> list[Row]:
-        cursor = self._cursor.execute(b";".join(message))
-        while cursor.nextset():
-            pass
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        """On libpq itself: a cursor would prepare to read each result, and only the last has rows worth reading."""
+        pgconn = self._pgconn
+        if not self.connection.autocommit and self.is_idle:
+            message = [b"BEGIN", *message]
+        pgconn.send_query(b";".join(message))
+        while pgconn.flush():
+            self._wait(writing=True)
+        results = []
+        while True:
+            while pgconn.is_busy():
+                self._wait()
+            if (result := pgconn.get_result()) is None:
+                break
+            results.append(result)
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise _error(result)
+        if not results[-1].ntuples:
+            return []
+        self._loader.set_pgresult(results[-1])
+        return self._loader.load_rows(0, results[-1].ntuples, tuple)
+
+    def _wait(self, *, writing: bool = False) -> None:
+        """In Python, so that a signal's handler runs even if the server never answers."""
+        with _Selector() as selector:
+            selector.register(self._pgconn.socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if writing else 0))
+            selector.select()
+        self._pgconn.consume_input()
 
     def _render(self, sql: str, params: dict[str, Any]) -> bytes:
         if not params:

@@ -129,7 +129,7 @@ class Bookkeeper:
             if hint == WORK_STOPPED:
                 self._watch_us = 0
             else:
-                self._tick_us, self._look_again_us = 0, monotonic_us() + READY_GAP_US + READY_GAP_US // 5
+                self._tick_us, self._look_again_us = 0, monotonic_us() + READY_GAP_US
 
     def _beat(self) -> None:
         flights = list(self.supervisor.flights())
@@ -168,13 +168,14 @@ class Bookkeeper:
     def _tick(self) -> None:
         present = {flight.key[0] for flight in self.supervisor.flights()}
         self._began_us = began = monotonic_us()
+        self._capacity.clipped = False
         tick = self._engine.tick(self.reports, self._wait_for)
         self.reports = tick.unrecorded
         self.supervisor.gained_room, self._idle = False, not tick.claims
         now = monotonic_us()
         self._plan_next(tick, now)
         if began < self._look_again_us:
-            self._tick_us = min(self._tick_us, self._look_again_us)
+            self._tick_us = min(self._tick_us, self._look_again_us + 2 * READY_GAP_US)
         self.supervisor.apply(tick.views, self._identity.id)
         for claim in tick.claims:
             plan = claim.task.plan
@@ -202,4 +203,4 @@ class Bookkeeper:
                 delay = min(delay, _CONTENDED_US)
             else:
                 self._wait_for, delay = tick.contended, 0
-        self._tick_us = 0 if tick.again else now + delay
+        self._tick_us = 0 if tick.again or self._capacity.clipped else now + delay

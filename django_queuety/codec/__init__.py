@@ -4,18 +4,19 @@ from django_queuety.codec.frozen import freeze
 from django_queuety.codec.reading import decode
 from django_queuety.codec.state import (
     Entries,
+    Items,
     check_size,
     count_items,
     describe,
     encode_state,
     join_state,
-    split_items,
     split_state,
 )
 from django_queuety.codec.writing import LazyList, encode
 
 __all__ = [
     "Entries",
+    "Items",
     "LazyList",
     "check_size",
     "count_items",
@@ -25,6 +26,5 @@ __all__ = [
     "encode_state",
     "freeze",
     "join_state",
-    "split_items",
     "split_state",
 ]

@@ -4,6 +4,7 @@ A value that is a list has a carriage return after each of its own commas. JSON 
 these three characters raw, so the engine merges states and cuts out items without parsing a user's data.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 
 from django.utils.datastructures import MultiValueDict
@@ -15,6 +16,7 @@ from django_queuety.codec.writing import Refusal, too_large, write, write_key
 Entries = dict[str, str]  # Encoded key to encoded value.
 
 _ITEM_COMMA = ",\r"
+_BLOCK = 1024
 
 
 def encode_state(state: object, where: str = "state") -> Entries:
@@ -58,8 +60,23 @@ def count_items(value: str) -> int | None:
     return 0 if value == "[]" else value.count("\r") + 1
 
 
-def split_items(value: str) -> list[str]:
-    return [] if value == "[]" else value[1:-1].split(_ITEM_COMMA)
+class Items:
+    """The stored elements of an entry's list. It indexes blocks of the text, so a million cost no more memory."""
+
+    def __init__(self, value: str) -> None:
+        self._text = value
+        self._firsts, self._starts = [0], [1]  # The index and the position of each block's first element.
+        while start := value.find("\r", self._starts[-1] + _BLOCK) + 1:
+            self._firsts.append(self._firsts[-1] + value.count("\r", self._starts[-1], start))
+            self._starts.append(start)
+        self._starts.append(len(value) + 1)
+
+    def between(self, first: int, stop: int) -> list[str]:
+        if first >= stop:
+            return []
+        low, high = bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop)
+        blocks = self._text[self._starts[low] : self._starts[high] - len(_ITEM_COMMA)]
+        return blocks.split(_ITEM_COMMA)[first - self._firsts[low] : stop - self._firsts[low]] if blocks else []
 
 
 def describe(value: str) -> str:

@@ -1,6 +1,5 @@
-"""PostgreSQL: set-based writes, with a batch of rows as one JSON parameter."""
+"""PostgreSQL: set-based writes, with a batch of rows as one array for each column."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety import conf
 from django_queuety.db.session import PARAMETER, Row, Session, Statement
-from django_queuety.db.wire import Wire, to_array, translate
+from django_queuety.db.wire import Wire, to_parameter, translate
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import READY_GAP_US, WORK_READY
 
@@ -37,24 +36,25 @@ _LIBPQ = {
     "tcp_user_timeout": 15_000,
 }
 _TYPES = {"BooleanField": "boolean", "CharField": "text", "TextField": "text", "DateTimeField": "timestamptz"}
-_JSON_BYTES = 64 * 1024 * 1024  # Well within the 256 MiB that one jsonb value can hold.
-_dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+_BATCH_CHARACTERS = 64 * 1024 * 1024  # Well within the gigabyte that one message can hold.
 
 
 @lru_cache(maxsize=256)
 def _write_sql(table: str, columns: tuple[str, ...], same: tuple[str, ...], updating: bool) -> str:
+    """Each of `columns` is an array parameter, and each of `same` a single value."""
     meta = apps.get_model("django_queuety", table.removeprefix("django_queuety_"))._meta
     types = {field.column: _TYPES.get(field.get_internal_type(), "bigint") for field in meta.concrete_fields}
-    values = {name: f"(r ->> {n})::{types[name]}" for n, name in enumerate(columns)} | {
-        name: f"CAST(:{name} AS {types[name]})" for name in same
-    }
-    source = " FROM jsonb_array_elements(CAST(:rows AS jsonb)) r" if columns else ""
+    values = {name: f'CAST(r."{name}" AS {types[name]})' for name in columns}
+    values |= {name: f"CAST(:{name} AS {types[name]})" for name in same}
+    sent = {name: "text" if types[name] == "timestamptz" else types[name] for name in columns}
+    arrays = ", ".join(f'unnest(CAST(:{name} AS {kind}[])) AS "{name}"' for name, kind in sent.items())
+    source = f" FROM (SELECT {arrays}) r" if columns else ""
     if not updating:
         names = ", ".join(f'"{name}"' for name in values)
         return f"INSERT INTO {table} ({names}) SELECT {', '.join(values.values())}{source}"
     key = values.pop("id")
     changes = ", ".join(f'"{name}" = {value}' for name, value in values.items())
-    return f"UPDATE {table} SET {changes}{source} WHERE id = ANY(ARRAY[{key}])"
+    return f"UPDATE {table} t SET {changes}{source} WHERE t.id = ANY(ARRAY[{key}])"
 
 
 @lru_cache(maxsize=64)
@@ -120,8 +120,7 @@ class PostgreSQLSession(Session):
                 return self._wire().send(statements)
         with self.connection.cursor() as cursor:
             for sql, params in statements:
-                values = {name: to_array(v) if type(v) is list else v for name, v in params.items()}
-                cursor.execute(translate(sql), values)
+                cursor.execute(translate(sql), {name: to_parameter(value) for name, value in params.items()})
             return cursor.fetchall() if cursor.rownumber is not None else []
 
     def _begin(self) -> None:
@@ -156,15 +155,15 @@ class PostgreSQLSession(Session):
     def _write(
         self, table: str, columns: tuple[str, ...], rows: Sequence[Row], same: dict[str, Any], *, updating: bool
     ) -> None:
-        text = _dumps(rows)
-        if len(text) <= _JSON_BYTES:
-            self.defer(_write_sql(table, columns, tuple(same), updating), rows=text, **same)
-        elif len(rows) > 1:
-            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                self._write(table, columns, half, same, updating=updating)
-        else:
+        if len(rows) == 1:
             values = dict(zip(columns, rows[0], strict=True)) | same
-            self.defer(_write_sql(table, (), tuple(values), updating), **values)
+            return self.defer(_write_sql(table, (), tuple(values), updating), **values)
+        arrays = dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
+        size = sum(sum(map(len, array)) for array in arrays.values() if type(array[0]) is str and None not in array)
+        if size <= _BATCH_CHARACTERS:
+            return self.defer(_write_sql(table, columns, tuple(same), updating), **arrays, **same)
+        self._write(table, columns, rows[: len(rows) // 2], same, updating=updating)
+        return self._write(table, columns, rows[len(rows) // 2 :], same, updating=updating)
 
     def insert_pair(self, parent: str, child: str, **params: Any) -> int | None:
         rows = self.query(f"WITH parent AS ({parent}), child AS ({child}) SELECT id FROM parent", **params)

@@ -1,20 +1,27 @@
-"""Several statements in one round trip to PostgreSQL, prepared where the session is ours to keep."""
+"""Several statements in one round trip to PostgreSQL, prepared where the session is ours to keep.
 
+It uses libpq's pipeline directly: psycopg's cursors would cost more than the engine's statements do.
+"""
+
+import json
 import selectors
-from collections.abc import Iterator
+import struct
 from functools import lru_cache
 from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.pq import DiagnosticField, Escaping, ExecStatus, TransactionStatus
+from psycopg.pq import DiagnosticField, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from django_queuety.db.session import MEMBERSHIP, PARAMETER, Row, Statement
 
 _NOW_US = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)"
-_MESSAGE_BYTES = 32 * 1024 * 1024
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither costs a system call to set up.
+_TEXT_OID = 25
+_array_header = struct.Struct("!5i").pack  # Dimensions, has nulls, element type, length, lower bound.
+_length = struct.Struct("!i").pack
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @lru_cache(maxsize=256)
@@ -23,11 +30,27 @@ def translate(sql: str) -> str:
     return PARAMETER.sub(r"%(\1)s", MEMBERSHIP.sub(r" = ANY(\1)", sql)).replace("NOW_US", _NOW_US)
 
 
-def to_array(values: list[Any]) -> str:
-    """A list of integers or strings as an array's text, which takes the type of what it is compared with."""
-    if values and isinstance(values[0], str):
-        values = ['"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"' for value in values]
-    return "{" + ",".join(map(str, values)) + "}"
+@lru_cache(maxsize=256)
+def numbered(sql: str) -> tuple[bytes, tuple[str, ...]]:
+    """The same with `$1` parameters, and their names."""
+    names = tuple(dict.fromkeys(PARAMETER.findall(sql)))
+    return (translate(sql) % {name: f"${number}" for number, name in enumerate(names, 1)}).encode(), names
+
+
+def to_parameter(value: Any) -> Any:
+    """A list of integers or flags as an array's text, which takes the type of its place. Others stay as they are."""
+    if type(value) is list and not isinstance(next((part for part in value if part is not None), None), str):
+        return f"{{{_dumps(value)[1:-1]}}}"
+    return value
+
+
+def _text_array(values: list[str | None]) -> bytes:
+    """In binary, so that neither side has to escape or scan users' data."""
+    parts = [_array_header(1, 1, _TEXT_OID, len(values), 1)]
+    for value in values:
+        data = b"" if value is None else value.encode()
+        parts += _length(-1 if value is None else len(data)), data
+    return b"".join(parts)
 
 
 def _error(result: PGresult) -> psycopg.Error:
@@ -45,32 +68,15 @@ class Wire:
         self.connection = connection
         self._pgconn = connection.pgconn
         self._loader = Transformer(connection)
-        self._escape = Escaping(connection.pgconn).escape_literal
-        self._prepared: dict[str, tuple[bytes, list[str]]] = {}
+        self._prepared: dict[str, bytes] = {}
         # A pooler reports a process id of its own making. Behind one, nothing may outlast a transaction.
-        self.direct = self._execute([b"SELECT pg_backend_pid()"]) == [(connection.info.backend_pid,)]
+        self.direct = False
+        self.direct = self.send([("SELECT pg_backend_pid()", {})]) == [(connection.info.backend_pid,)]
 
     @property
     def is_idle(self) -> bool:
         """Whether it is connected, and in no transaction."""
         return self._pgconn.transaction_status == TransactionStatus.IDLE
-
-    def send(self, statements: list[Statement]) -> list[Row]:
-        rows: list[Row] = []
-        for message in self._messages(statements):
-            rows = self._execute(message)
-        return rows
-
-    def _messages(self, statements: list[Statement]) -> Iterator[list[bytes]]:
-        message: list[bytes] = []
-        size = 0
-        for sql, params in statements:
-            if size > _MESSAGE_BYTES:
-                yield message
-                message, size = [], 0
-            message.append(self._render(sql, params))
-            size += len(message[-1])
-        yield message
 
     def notifications(self) -> list[str]:
         """The payloads that others have sent since the last call. It does not wait."""
@@ -78,28 +84,65 @@ class Wire:
         pgconn.consume_input()
         return [found.extra.decode() for found in iter(pgconn.notifies, None) if found.be_pid != pgconn.backend_pid]
 
-    def _execute(self, message: list[bytes]) -> list[Row]:
-        """On libpq itself: a cursor would prepare to read each result, and only the last has rows worth reading."""
-        pgconn = self._pgconn
+    def send(self, statements: list[Statement]) -> list[Row]:
+        """Returns the last statement's rows. After an error, the rest are not run."""
         if not self.connection.autocommit and self.is_idle:
-            message = [b"BEGIN", *message]
-        pgconn.send_query(b";".join(message))
-        while pgconn.flush():
-            self._wait(writing=True)
-        results = []
-        while True:
-            while pgconn.is_busy():
-                self._wait()
-            if (result := pgconn.get_result()) is None:
-                break
-            results.append(result)
+            statements = [("BEGIN", {}), *statements]
+        try:
+            results = self._exchange(statements)
+        except BaseException:
+            self.connection.close()  # Nobody could make sense of a half-read pipeline.
+            raise
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise _error(result)
         if not results[-1].ntuples:
             return []
         self._loader.set_pgresult(results[-1])
-        return self._loader.load_rows(0, results[-1].ntuples, tuple)
+        rows = self._loader.load_rows(0, results[-1].ntuples, tuple)
+        self._loader.set_pgresult(None)
+        return rows
+
+    def _exchange(self, statements: list[Statement]) -> list[PGresult]:
+        pgconn = self._pgconn
+        pgconn.enter_pipeline_mode()
+        commands: list[str | None] = []  # For each result to come, the statement that it prepares.
+        # A driver that prepares statements of its own drops everyone's at each rollback.
+        prepares = self.direct and self.connection.prepare_threshold is None
+        handles: dict[str, bytes] = {}
+        for sql, params in statements:
+            text, names = numbered(sql)
+            values, formats = _bind([params[name] for name in names])
+            if prepares and names:
+                handle = self._prepared.get(sql) or handles.get(sql)
+                if handle is None:
+                    handle = handles[sql] = f"queuety_{len(self._prepared) + len(handles)}".encode()
+                    pgconn.send_prepare(handle, text)
+                    commands.append(sql)
+                pgconn.send_query_prepared(handle, values, formats)
+            else:
+                pgconn.send_query_params(text, values, None, formats)
+            commands.append(None)
+        pgconn.pipeline_sync()
+        while pgconn.flush():
+            self._wait(writing=True)
+
+        results = []
+        for prepared in commands:
+            results.append(result := self._next_result())
+            if prepared and result.status == ExecStatus.COMMAND_OK:
+                self._prepared[prepared] = handles[prepared]
+        self._next_result()  # The pipeline's end.
+        pgconn.exit_pipeline_mode()
+        return results
+
+    def _next_result(self) -> PGresult:
+        for _ in range(2):  # A None parts each command's result from the next.
+            while self._pgconn.is_busy():
+                self._wait()
+            if (result := self._pgconn.get_result()) is not None:
+                return result
+        raise psycopg.OperationalError(self._pgconn.get_error_message())
 
     def _wait(self, *, writing: bool = False) -> None:
         """In Python, so that a signal's handler runs even if the server never answers."""
@@ -108,26 +151,14 @@ class Wire:
             selector.select()
         self._pgconn.consume_input()
 
-    def _render(self, sql: str, params: dict[str, Any]) -> bytes:
-        if not params:
-            return translate(sql).encode()
-        # A driver that prepares statements of its own drops everyone's at each rollback.
-        if not self.direct or self.connection.prepare_threshold is not None:
-            return translate(sql).encode() % {name.encode(): self._literal(value) for name, value in params.items()}
-        call, names = self._prepared.get(sql) or self._prepare(sql)
-        return call % tuple(self._literal(params[name]) for name in names)
 
-    def _prepare(self, sql: str) -> tuple[bytes, list[str]]:
-        names = list(dict.fromkeys(PARAMETER.findall(sql)))
-        handle = f"queuety_{len(self._prepared)}"
-        body = translate(sql) % {name: f"${number}" for number, name in enumerate(names, 1)}
-        self._execute([f"PREPARE {handle} AS {body}".encode()])
-        self._prepared[sql] = f"EXECUTE {handle}({','.join(['%b'] * len(names))})".encode(), names
-        return self._prepared[sql]
-
-    def _literal(self, value: Any) -> bytes:
-        if value is None:
-            return b"NULL"
-        if isinstance(value, int):
-            return str(value).encode()
-        return self._escape((to_array(value) if isinstance(value, list) else value).encode())
+def _bind(params: list[Any]) -> tuple[list[bytes | None], list[int]]:
+    values: list[bytes | None] = []
+    formats = [Format.TEXT.value] * len(params)
+    for value in params:
+        if type(value) is list and type(value := to_parameter(value)) is list:
+            formats[len(values)] = Format.BINARY.value
+            values.append(_text_array(value))
+        else:
+            values.append(None if value is None else str(value).encode())
+    return values, formats

@@ -10,7 +10,7 @@ from django_queuety.engine.changes import AttemptRow, Changes, JobRow, Setback
 from django_queuety.engine.messages import SUCCEEDED, End, Failure, Outcome, Reports
 from django_queuety.engine.rows import JOBS, StepRow
 from django_queuety.units import SECOND, to_us
-from django_queuety.vocabulary import JOB_STRIDE, JobStatus
+from django_queuety.vocabulary import JOB_STRIDE, JobStatus, StepKind
 
 ISOLATE_AFTER_LOSSES = 2
 FREE_DEFERRALS = 1000
@@ -138,7 +138,7 @@ def _excuse(changes: Changes, step: StepRow, job: JobRow, end: End, failure: Fai
     if end == End.DEFERRED:
         if key := step.plan.options.rate_key:
             rates.hold(changes, key, changes.now + to_us(failure.delay))
-        free = job.deferrals < FREE_DEFERRALS
+        free = job.deferrals < FREE_DEFERRALS or step.kind == StepKind.SIGNAL  # It waits for a busy receiver.
         return job._replace(deferrals=job.deferrals + 1), end if free else End.FAILED, to_us(failure.delay)
     if end in (End.INTERRUPTED, End.ABANDONED):
         free = job.interruptions < FREE_INTERRUPTIONS

@@ -35,12 +35,12 @@ class Contents:
         self.definition = definition
         self.plan: Plan = load_plan(definition)
         self.state = state
-        self._items: tuple[str, list[str]] | None = None
+        self._items: tuple[str, codec.Items] | None = None
 
-    def items(self, key: str) -> list[str]:
+    def items(self, key: str) -> codec.Items:
         """The stored elements of `state[key]`. The state cannot change during a step, so they are frozen."""
         if self._items is None or self._items[0] != key:
-            self._items = key, codec.split_items(self.state[codec.encode(key)])
+            self._items = key, codec.Items(self.state[codec.encode(key)])
         return self._items[1]
 
 
@@ -159,10 +159,11 @@ class StepRow:
             return [codec.encode(name) for name in json.loads(self.argument)["receivers"][first:stop]]
         if self.kind != StepKind.FOR_EACH:
             return ["null"] * (stop - first)
-        items, size = self.run.contents.items(self.plan.items_key), self.batch_size
-        if size is None:
-            return items[first:stop]
-        return [f"[{','.join(items[index * size : (index + 1) * size])}]" for index in range(first, stop)]
+        size = self.batch_size or 1
+        items = self.run.contents.items(self.plan.items_key).between(first * size, stop * size)
+        if self.batch_size is None:
+            return items
+        return [f"[{','.join(items[start : start + size])}]" for start in range(0, len(items), size)]
 
     def count_failures(self, cause: int, count: int) -> None:
         causes = json.loads(self.causes or "{}")

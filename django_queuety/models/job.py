@@ -20,9 +20,9 @@ class Job(Timed):
     worker_id = models.BigIntegerField(null=True)
     due_us = models.BigIntegerField(null=True)  # Set only while it waits to run again.
     failures = models.IntegerField(db_default=0)  # Failed attempts since it began or the run was retried.
-    losses = models.IntegerField(db_default=0)  # Times that its process or worker died under it.
+    losses = models.IntegerField(db_default=0)  # Times that its process died under it.
     deferrals = models.IntegerField(db_default=0)  # RetryAfter.
-    interruptions = models.IntegerField(db_default=0)  # Times that the database let it down.
+    interruptions = models.IntegerField(db_default=0)  # Times that it lost its connection or its worker.
     cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
     error_type = models.TextField(_("error type"), db_default="")
     error_message = models.TextField(_("error message"), db_default="")

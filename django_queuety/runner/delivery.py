@@ -3,21 +3,59 @@
 import inspect
 import json
 import logging
+import threading
+from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.apps import apps
 
 from django_queuety import db, signals
 from django_queuety.engine.messages import Task
+from django_queuety.exceptions import RetryAfter
 from django_queuety.runner.failures import describe, for_log
 
 logger = logging.getLogger("django_queuety")
 
+_PATIENCE_SECONDS = 0.25
+_POSTPONE_SECONDS = 0.5
+
+
+class _Share:
+    """The threads that one receiver may fill. However slow it is, one stays free for the others."""
+
+    threads = 2  # All that the process has for signals.
+
+    def __init__(self) -> None:
+        self._free = threading.Semaphore(self.threads - 1)
+        self._patience = _PATIENCE_SECONDS
+
+    def __enter__(self) -> None:
+        if not self._free.acquire(timeout=self._patience):
+            self._patience = 0
+            raise RetryAfter(_POSTPONE_SECONDS)
+
+    def __exit__(self, *exception: object) -> None:
+        self._patience = _PATIENCE_SECONDS
+        self._free.release()
+
+
+_shares: dict[str, _Share] = {}
+
+
+def set_threads(count: int) -> None:
+    _Share.threads = count
+
 
 def deliver(task: Task, index: int) -> None:
-    """Call the receivers that branch `index` stands for. The first also takes those that no branch names."""
-    signal, details = signals.BY_NAME[task.name], json.loads(task.argument)
+    details = json.loads(task.argument)
     names = details.pop("receivers")
+    with _shares.setdefault(names[index], _Share()):
+        _call_receivers(task, index, names, details)
+
+
+def _call_receivers(task: Task, index: int, names: list[str], details: dict[str, Any]) -> None:
+    """Call the receivers that branch `index` stands for. The first also takes those that no branch names."""
+    signal = signals.BY_NAME[task.name]
     receivers = [
         (name, receiver)
         for name, receiver in signal.named_receivers()

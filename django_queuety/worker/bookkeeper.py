@@ -184,7 +184,10 @@ class Bookkeeper:
             urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
             self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
         self.supervisor.send()
-        crowded = not tick.again and len({claim.task.workflow_id for claim in tick.claims if claim.task.plan.may_prefetch}) > 2
+        crowded = (
+            not tick.again
+            and len({claim.task.workflow_id for claim in tick.claims if claim.task.plan.may_prefetch}) > 2
+        )
         self._rest_until_us = began + _CROWDED_PERIOD_US if crowded else 0
         for setback in tick.setbacks:
             if setback.step.unimportable_us is not None and not setback.final:

@@ -18,7 +18,7 @@ import django
 from django.conf import settings
 
 from django_queuety.engine.messages import Branch, End, LeaseKey, Outcome, Reports, Task
-from django_queuety.runner import Lease, RunningJob, Work
+from django_queuety.runner import Lease, RunningJob, Work, delivery
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
@@ -81,6 +81,7 @@ class Child:
         events = AsyncPool(shares.pop(Pool.ASYNC), config.lanes, self)
         self._pools: dict[str, AsyncPool | ThreadPool] = {Pool.ASYNC: events}
         self._pools |= {pool: ThreadPool(pool, share, self) for pool, share in shares.items()}
+        delivery.set_threads(config.slots[Pool.SIGNAL])
         self._loop = events.loop
         self._loop.call_soon_threadsafe(self._pulse)
 

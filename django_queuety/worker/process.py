@@ -22,6 +22,7 @@ from django_queuety.worker.slots import STALL_US, JobKey, Slots
 # long after a pause or a cancel that the worker has not heard of.
 _START_WITHIN_US = SECOND // 2
 _PACED_START_WITHIN_US = SECOND // 10  # Under a rate limit, a late start would make a burst.
+_LIGHT, _LIGHT_START_WITHIN_US = 0.05, SECOND // 5  # A deep prefetch that waits this long was a mistake.
 _FORGET_AFTER_US = 60 * SECOND
 
 
@@ -114,6 +115,8 @@ class ChildProcess:
         self._tasks[task.identity] = self.active_us = now
         interval = task.plan.options.interval_us
         within = min(max(_PACED_START_WITHIN_US, interval // 2), _START_WITHIN_US) if interval else _START_WITHIN_US
+        if flight.weight * len(branches) > 1 and flight.weight < _LIGHT:
+            within = _LIGHT_START_WITHIN_US
         self.outbox.append(("run", task.identity, flight.key[1], branches, now + within, urgent))
         self.flights[flight.key] = given = flight.part(branches)
         given.start_by_us = now + within

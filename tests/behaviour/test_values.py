@@ -62,7 +62,14 @@ def test_a_state_and_its_lists_are_cut_without_being_parsed(state):
     for text, value in zip(entries.values(), state.values(), strict=True):
         assert codec.count_items(text) == (len(value) if isinstance(value, list) else None)
         if isinstance(value, list):
-            assert_same([codec.decode(item) for item in codec.split_items(text)], value)
+            assert_same([codec.decode(item) for item in codec.Items(text).between(0, len(value))], value)
+
+
+@given(st.lists(st.integers(0, 1500), max_size=12), st.integers(0, 12), st.integers(0, 14))
+def test_any_stretch_of_a_long_list_is_cut_right(sizes, first, stop):
+    items = [f"{position},\r" + "x" * size for position, size in enumerate(sizes)]
+    [text] = codec.encode_state({"items": items}).values()
+    assert [codec.decode(item) for item in codec.Items(text).between(first, stop)] == items[first:stop]
 
 
 SAMPLES = [

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 from django.db import connection
-from psycopg.pq import TransactionStatus
+from psycopg import ClientCursor
 
-from django_queuety.db.wire import Wire
+from django_queuety.db.wire import Wire, numbered, to_parameter
 
-_PLANNED = re.compile(r"\s*(EXECUTE|SELECT|UPDATE|INSERT|DELETE|WITH)\b")
+_PLANNED = re.compile(r"\s*(SELECT|UPDATE|INSERT|DELETE|WITH)\b")
 _PARTIAL = re.compile("queuety_(step_(ready|queue|wake|busy)|job_)")  # Indexes that hold only the rows wanted.
 _BIG_TABLES = tuple(f"django_queuety_{name}" for name in ("workflow", "step", "job", "attempt"))
 
@@ -25,13 +25,13 @@ def measure(*sessions):
 @contextmanager
 def round_trips():
     """On PostgreSQL: gives a list that gains the statements of each round trip, a list at a time."""
-    trips, execute = [], Wire._execute
+    trips, send = [], Wire.send
 
-    def note(wire, message):
-        trips.append([statement.decode() for statement in message])
-        return execute(wire, message)
+    def note(wire, statements):
+        trips.append([sql for sql, _ in statements])
+        return send(wire, statements)
 
-    with mock.patch.object(Wire, "_execute", note):
+    with mock.patch.object(Wire, "send", note):
         yield trips
 
 
@@ -44,29 +44,37 @@ class PlanMeter:
 
     @contextmanager
     def watching(self, sessions):
-        execute = Wire._execute
+        send = Wire.send
 
-        def explain_first(wire, message):
-            for statement in message:
-                if _PLANNED.match(statement.decode()):
-                    self._explain(wire.connection, statement)
-                rows = execute(wire, [statement])
+        def explain_first(wire, statements):
+            for sql, params in statements:
+                if _PLANNED.match(sql):
+                    self._explain(wire, sql, params)
+                rows = send(wire, [(sql, params)])
             return rows
 
-        with mock.patch.object(Wire, "_execute", explain_first):
+        with mock.patch.object(Wire, "send", explain_first):
             yield self
 
-    def _explain(self, raw, statement):
-        idle = raw.info.transaction_status == TransactionStatus.IDLE
+    def _explain(self, wire, sql, params):
+        """Through the engine's own prepared statement if it has one, so that a stale plan shows."""
+        raw, idle = ClientCursor(wire.connection), wire.is_idle
+        body, names = numbered(sql)
+        handle = wire._prepared.get(sql, b"meter").decode()
+        if handle == "meter":
+            raw.execute(b"PREPARE meter AS " + body)
         raw.execute("BEGIN" if idle else "SAVEPOINT meter")
-        plan = raw.execute(b"EXPLAIN (ANALYZE, BUFFERS, TIMING OFF, FORMAT JSON) " + statement).fetchone()[0][0]["Plan"]
+        call = f"EXECUTE {handle}({', '.join(['%s'] * len(names))})" if names else f"EXECUTE {handle}"
+        values = [to_parameter(params[name]) for name in names]
+        plan = raw.execute(f"EXPLAIN (ANALYZE, BUFFERS, TIMING OFF, FORMAT JSON) {call}", values).fetchone()[0][0][
+            "Plan"
+        ]
         raw.execute("ROLLBACK" if idle else "ROLLBACK TO meter; RELEASE meter")
+        if handle == "meter":
+            raw.execute("DEALLOCATE meter")
         self.statements += 1
         self.work += plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
-        if prepared := re.match(rb"EXECUTE (\w+)", statement):
-            lookup = "SELECT statement FROM pg_prepared_statements WHERE name = %s"
-            statement = raw.execute(lookup, [prepared[1].decode()]).fetchone()[0]
-        nodes, text = [plan], statement[:200]
+        nodes, text = [plan], sql[:200]
         for node in nodes:
             nodes += node.get("Plans", [])
             table = node.get("Relation Name")

@@ -200,9 +200,7 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
     for end in [*ends, None]:
         with round_trips() as trips:
             claims = worker.tick(reports, slots=AMPLE).claims
-        # A statement is prepared once for each connection, and step ids are drawn 256 at a time.
-        trips = [trip for trip in trips if not trip[0].startswith("PREPARE")]
-        refills = [trip for trip in trips if trip[-1].endswith("(256)")]
+        refills = [trip for trip in trips if "nextval" in trip[-1]]  # Step ids are drawn 256 at a time.
         assert len(refills) <= 1
         counts.append((len(trips) - len(refills), sum(map(len, trips)) - len(refills)))
         reports = {} if end is None else reports_for(claims, end)

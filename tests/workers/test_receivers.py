@@ -71,6 +71,7 @@ def test_a_slow_receiver_holds_up_no_run_and_no_other_receiver(worker, probe):
     probe.wait_for("read")
     for _ in range(5):
         completed(fan_out(["ok"]))
+    probe.wait_for("read", 6)  # More deliveries than it has threads for.
     assert not probe.count("slow ended")
     probe.open()
     wait_until_delivered()

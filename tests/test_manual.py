@@ -1,0 +1,81 @@
+"""The manual's examples run, its links lead somewhere, and its reference is complete.
+
+The tutorial and the recipes have tests of their own.
+"""
+
+import doctest
+import re
+import sys
+from dataclasses import fields
+from importlib import import_module
+
+import pytest
+
+import django_queuety
+from django_queuety import conf, signals
+from django_queuety.options import Options
+from django_queuety.testing import drain
+from django_queuety.worker.config import WorkerConfig
+from tests.support import docs
+
+PAGES = sorted([*docs.ROOT.glob("*.md"), *docs.ROOT.glob("docs/**/*.md")])
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """`load(page)` imports the page's one module."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def load(page):
+        [path] = docs.extract(page, tmp_path)
+        names.append(path.stem)
+        return import_module(path.stem)
+
+    yield load
+    for name in names:
+        del sys.modules[name]
+
+
+def test_the_readme_session(load, worker, tmp_path):
+    load("README.md")
+    worker(env={"PYTHONPATH": str(tmp_path)})
+    [session] = docs.blocks("README.md", "pycon")
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(session, {}, "README.md", None, 0))
+    assert (result.failed, result.attempted) == (0, 2)
+
+
+def test_the_chord_from_celery(load, db):
+    run = load("docs/celery.md").squares.dispatch({"n": 4})
+    drain()
+    assert run.wait().state["total"] == 14
+
+
+def test_the_loop(load, db):
+    run = load("docs/workflows.md").halving.dispatch({"n": 16})
+    drain()
+    assert (run.wait().state, run.steps.count()) == ({"n": 1}, 4)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("workflows.md", [*django_queuety.__all__, *signals.__all__]),
+        ("options.md", [*(option.name for option in fields(Options)), *conf.KEYS]),
+        ("commands.md", [f"--{f.name.replace('_', '-')}" for f in fields(WorkerConfig) if f.name != "verbosity"]),
+    ],
+)
+def test_every_public_name_is_in_the_reference(page, names):
+    text = (docs.ROOT / "docs" / page).read_text(encoding="utf-8")
+    assert [name for name in names if not re.search(rf"`(raise )?{name}\b", text)] == []

@@ -6,11 +6,12 @@ a large or streamed one is stored there as a reference to the step, and built wh
 
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from asgiref.sync import sync_to_async
+from django.utils.asyncio import async_unsafe
 
 from django_queuety import codec, db
 from django_queuety.codec import Entries
@@ -89,9 +90,9 @@ class Stream(codec.LazyList):
     def __len__(self) -> int:
         return self._length
 
+    @async_unsafe("Streamed results are read from the database. In async code, use `async for`.")
     def __iter__(self) -> Iterator[Any]:
-        for page in self._pages():
-            yield from page
+        return chain.from_iterable(self._pages())
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         pages = self._pages()

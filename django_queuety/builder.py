@@ -84,6 +84,11 @@ class WorkflowBuilder:
         **options: Unpack[ForEachOptions],
     ) -> Self:
         """Add one job for each item of `state[items_key]`. The aggregate goes to `state[result_key]`."""
+        if not isinstance(items_key, str):
+            raise DefinitionError(
+                f"items_key must be a str, not {type(items_key).__name__}. "
+                "Put the items in the state, and pass their key."
+            )
         if mode not in list(ForEachMode):
             raise DefinitionError(f"mode must be a ForEachMode, 'all', 'first_success' or 'quorum', not {mode!r}.")
         if mode == ForEachMode.QUORUM:

@@ -93,7 +93,7 @@ def examine(target: Any, kind: str) -> Handler:
     if not (inspect.isclass(target) or inspect.isfunction(inspect.unwrap(target))) or inspect.ismethod(target):
         raise DefinitionError(
             f"A handler is a module-level class with {call}, or a module-level function; "
-            f"got a {type(target).__name__} object."
+            f"got a {type(target).__name__} object. Pass the class or function itself, without calling it."
         )
     path = class_path(target)
     if not target.__qualname__.isidentifier():

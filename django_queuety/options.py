@@ -166,6 +166,16 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "stream_results": _flag,
 }
 
+# Names whose nearest spelling would mislead.
+_HINTS = {
+    "max_retries": "Use 'max_attempts', which counts the first attempt too.",
+    "retries": "Use 'max_attempts', which counts the first attempt too.",
+    "autoretry_for": "Did you mean 'retry_on'?",
+    "time_limit": "Did you mean 'timeout'?",
+    "reducer": "Did you mean for_each's 'reducer_class'?",
+    "delay": "Pass it to dispatch().",
+}
+
 
 def checked(name: str, check: Callable[[Any], Any], value: object) -> Any:
     try:
@@ -178,7 +188,8 @@ def clean(given: Mapping[str, object], where: str) -> Layer:
     try:
         for name in given:
             if name not in _CHECKS:
-                raise DefinitionError(f"unknown option {name!r}. {did_you_mean(name, _CHECKS)}")
+                hint = _HINTS.get(name) or did_you_mean(name, _CHECKS)
+                raise DefinitionError(f"unknown option {name!r}. {hint}")
         return {name: checked(name, _CHECKS[name], value) for name, value in given.items()}
     except DefinitionError as error:
         raise DefinitionError(f"{where}: {error}") from None

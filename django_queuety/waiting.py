@@ -15,6 +15,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import Error
+from django.utils.asyncio import async_unsafe
 
 from django_queuety import db
 from django_queuety.exceptions import QueuetyError
@@ -34,6 +35,7 @@ _READ = (
 _IDLE_SECONDS = 2.0  # Then the connection is closed, so that it keeps no test database from being dropped.
 
 
+@async_unsafe("wait() would block the event loop. Use `await run.wait_async()`.")
 def wait(run_id: int, timeout: Timeout) -> Ending:
     seconds = _seconds(timeout)
     ended = _look(run_id, connect=False)

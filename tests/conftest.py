@@ -20,6 +20,8 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure():
     # SIGTERM unwinds the fixtures as Ctrl-C does, so that no server or worker is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():

@@ -73,7 +73,10 @@ def test_links_lead_somewhere(page):
     [
         ("workflows.md", [*django_queuety.__all__, *signals.__all__]),
         ("options.md", [*(option.name for option in fields(Options)), *conf.KEYS]),
-        ("commands.md", [f"--{f.name.replace('_', '-')}" for f in fields(WorkerConfig) if f.name != "verbosity"]),
+        (
+            "commands.md",
+            [f"--{f.name.replace('_', '-')}" for f in fields(WorkerConfig) if f.name not in ("verbosity", "id")],
+        ),
     ],
 )
 def test_every_public_name_is_in_the_reference(page, names):

@@ -36,6 +36,9 @@ _LIBPQ = {
     "tcp_user_timeout": 15_000,
 }
 _TYPES = {"BooleanField": "boolean", "CharField": "text", "TextField": "text", "DateTimeField": "timestamptz"}
+_LABEL = (
+    "SELECT set_config('application_name', ltrim(left(current_setting('application_name'), 40) || ' ' || :tag), :local)"
+)
 _BATCH_CHARACTERS = 64 * 1024 * 1024  # Well within the gigabyte that one message can hold.
 
 
@@ -62,6 +65,10 @@ def _each_sql(sql: str, names: tuple[str, ...]) -> str:
     arrays = ", ".join(f"CAST(:{name} AS bigint[])" for name in names)
     inner = PARAMETER.sub(r"given.\1", sql)
     return f"SELECT found.* FROM unnest({arrays}) given ({', '.join(names)}), LATERAL ({inner}) found"
+
+
+def _tag(worker: int) -> str:
+    return f"queuety-{worker:012x}"
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,7 @@ class PostgreSQLSession(Session):
     def __init__(self, connection: BaseDatabaseWrapper, *, owned: bool) -> None:
         super().__init__(connection, owned=owned)
         self._on_wire = owned  # A caller's statements go through Django, where its tools see them.
+        self._last_wire: Wire | None = None
         self._hints: list[Statement] = []
         self._ids: list[int] = []
         self._id_block = 1
@@ -103,6 +111,8 @@ class PostgreSQLSession(Session):
         wire: Wire | None = getattr(wrapper.connection, "queuety_wire", None)
         if wire is None:
             wire = wrapper.connection.queuety_wire = Wire(wrapper.connection)
+        if wire is not self._last_wire:
+            self._last_wire = wire
             self._ids = []  # After a crash, the server may hand out again ids that no commit used.
             if self.owned and wire.direct:
                 wire.send(self._settings("SET"))
@@ -130,6 +140,8 @@ class PostgreSQLSession(Session):
             with self.connection.wrap_database_errors:
                 if not self._wire().direct:
                     self._deferred += self._settings("SET LOCAL")
+        if (wire := getattr(self.connection.connection, "queuety_wire", None)) and wire.transaction_tag:
+            self.defer(_LABEL, tag=wire.transaction_tag, local=True)
 
     def _commit(self) -> None:
         # A transaction that notifies holds a cluster-wide lock through its commit, so hints follow it.
@@ -207,6 +219,22 @@ class PostgreSQLSession(Session):
     def notifications(self) -> list[str]:
         with self.connection.wrap_database_errors:
             return self._wire().notifications()
+
+    def end_transactions(self, worker: int) -> None:
+        self.defer(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE right(application_name, length(:tag)) = :tag"
+            " AND xact_start IS NOT NULL AND usename = session_user AND pid <> pg_backend_pid()",
+            tag=_tag(worker),
+        )
+
+    def label(self, worker: int) -> None:
+        if self.connection.autocommit:
+            with self.connection.wrap_database_errors:
+                wire = self._wire()
+                if wire.direct:
+                    wire.send([(_LABEL, {"tag": _tag(worker), "local": False})])
+                else:  # A pooler's other clients would inherit a label that outlasted its transaction.
+                    wire.transaction_tag = _tag(worker)
 
     @classmethod
     def tune_for_worker(cls, connection: BaseDatabaseWrapper) -> None:

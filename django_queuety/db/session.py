@@ -152,6 +152,14 @@ class Session(ABC):
     def notify(self, channel: str, payload: str) -> None:
         """Send a hint after the commit, where the database can."""
 
+    @abstractmethod
+    def end_transactions(self, worker: int) -> None:
+        """Defer rolling back whatever that worker's connections have open, where the database can."""
+
+    @abstractmethod
+    def label(self, worker: int) -> None:
+        """Mark a connection that has just been made as that worker's, for `end_transactions`."""
+
     def listen(self, channel: str) -> int | None:
         """Start listening. Returns the descriptor that notifications arrive on, or None if they never will."""
         return None

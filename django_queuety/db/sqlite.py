@@ -62,7 +62,7 @@ class SQLiteSession(Session):
     def _begin(self) -> None:
         self._last_ids = {}
         # The write lock must come before the first read, whatever mode the caller's transaction began in.
-        self.defer("BEGIN IMMEDIATE" if self.owned else "DELETE FROM django_queuety_worker WHERE 0")
+        self.defer("BEGIN IMMEDIATE" if self.owned else "DELETE FROM django_queuety_workflow WHERE 0")
 
     def _commit(self) -> None:
         self.query("COMMIT")
@@ -108,6 +108,12 @@ class SQLiteSession(Session):
 
     def notify(self, channel: str, payload: str) -> None:
         """Workers poll instead."""
+
+    def end_transactions(self, worker: int) -> None:
+        """Only a process's death releases its lock."""
+
+    def label(self, worker: int) -> None:
+        """Connections have no names."""
 
     @classmethod
     def tune_for_worker(cls, connection: BaseDatabaseWrapper) -> None:

@@ -66,6 +66,7 @@ def _error(result: PGresult) -> psycopg.Error:
 class Wire:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self.connection = connection
+        self.transaction_tag = ""  # Behind a pooler: the label that each of its transactions is to get.
         self._pgconn = connection.pgconn
         self._loader = Transformer(connection)
         self._prepared: dict[str, bytes] = {}

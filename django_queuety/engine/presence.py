@@ -44,6 +44,23 @@ def leave(session: Session, worker: int) -> None:
         session.defer(f"DELETE FROM {WORKERS} WHERE id = :id", id=worker)
 
 
+def dismiss_silent(session: Session) -> list[str]:
+    """Forget the workers that have gone silent, and return their names.
+
+    A frozen or cut-off one may have transactions open, whose locks would hold up those who take over its jobs.
+    """
+    silent = f"FROM {WORKERS} WHERE expires_us <= NOW_US"
+    if not (found := session.query(f"SELECT id {silent}")):
+        return []
+    with session.transaction():
+        for (worker,) in found:
+            session.end_transactions(worker)
+        sql = (
+            f"DELETE FROM {WORKERS} WHERE id IN (SELECT id {silent} FOR NO KEY UPDATE SKIP LOCKED) RETURNING host, pid"
+        )
+        return [f"{host}:{pid}" for host, pid in session.query(sql)]
+
+
 def find_strays(session: Session, worker: int, in_hand: Collection[LeaseKey], *, judge_others: bool) -> Reports:
     """Outcomes for the leases that nobody is working on.
 
@@ -51,14 +68,7 @@ def find_strays(session: Session, worker: int, in_hand: Collection[LeaseKey], *,
     """
     # Steps first: a worker registers before it claims, so any owner seen here that lives is in the second list.
     steps = session.query(f"SELECT id, leases FROM {STEPS} WHERE busy")
-    workers = session.query(f"SELECT id, expires_us > NOW_US FROM {WORKERS}")
-    live = {worker_id for worker_id, alive in workers if alive}
-    if judge_others and len(live) < len(workers):
-        with session.transaction():
-            session.defer(
-                f"DELETE FROM {WORKERS} WHERE id IN"
-                f" (SELECT id FROM {WORKERS} WHERE expires_us <= NOW_US FOR NO KEY UPDATE SKIP LOCKED)"
-            )
+    live = {row[0] for row in session.query(f"SELECT id FROM {WORKERS} WHERE expires_us > NOW_US")}
     reports: Reports = {}
     for step_id, text in steps:
         leases = Leases(text)

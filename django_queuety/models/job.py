@@ -1,4 +1,4 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.models import Q
@@ -7,6 +7,9 @@ from django.utils.translation import gettext_lazy as _
 from django_queuety import aggregates, codec
 from django_queuety.models.base import Timed, WriteAliasManager
 from django_queuety.vocabulary import JobStatus, StepKind
+
+if TYPE_CHECKING:
+    from django.db.models.fields.related_descriptors import RelatedManager
 
 
 class Job(Timed):
@@ -30,6 +33,9 @@ class Job(Timed):
     stored_output = models.TextField(null=True)
 
     objects = WriteAliasManager["Job"]()
+
+    if TYPE_CHECKING:  # For type checkers that have no Django plugin.
+        attempts: "RelatedManager[Attempt]"
 
     class Meta:
         verbose_name = _("job")

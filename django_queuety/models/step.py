@@ -8,6 +8,8 @@ from django_queuety.models.base import Timed, WriteAliasManager
 from django_queuety.vocabulary import JOB_STRIDE, VISITS, StepKind, StepStatus
 
 if TYPE_CHECKING:
+    from django.db.models.fields.related_descriptors import RelatedManager
+
     from django_queuety.models.job import Job
 
 
@@ -72,6 +74,10 @@ class Step(Timed):
 
     objects = VisitManager()
     every = WriteAliasManager["Step"]()
+
+    if TYPE_CHECKING:  # For type checkers that have no Django plugin.
+        id: int
+        jobs: "RelatedManager[Job]"
 
     class Meta:
         verbose_name = _("step")

@@ -12,6 +12,8 @@ from django_queuety.models.base import WriteAliasManager
 from django_queuety.vocabulary import LIVE, RunStatus
 
 if TYPE_CHECKING:
+    from django.db.models.fields.related_descriptors import RelatedManager
+
     from django_queuety.models.step import Step
 
 
@@ -37,6 +39,10 @@ class Workflow(models.Model):
     stored_state = models.TextField()
 
     objects = WriteAliasManager["Workflow"]()
+
+    if TYPE_CHECKING:  # For type checkers that have no Django plugin.
+        id: int
+        steps: "RelatedManager[Step]"
 
     class Meta:
         verbose_name = _("workflow run")

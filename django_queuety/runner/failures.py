@@ -3,6 +3,7 @@
 import os
 import sysconfig
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, TracebackType
 
@@ -18,6 +19,7 @@ from django_queuety.text import printable, storable
 _MESSAGE_LIMIT = 4_000
 _TRACEBACK_LIMIT = 20_000
 _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
+_RUNNER = f"{Path(__file__).parent}{os.sep}"
 _LIBRARIES = (_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 # Formatting frames is slow, and the branches of a fan-out tend to fail in the same ones.
@@ -36,10 +38,14 @@ class CommitRefused(Exception):
     """An atomic handler's success was not accepted."""
 
 
-def timed_out(plan: HandlerPlan, stack: str = "") -> Failure:
+def timed_out(plan: HandlerPlan, stack: Sequence[traceback.FrameSummary] = ()) -> Failure:
+    """`stack` is where its thread is now. Only the frames below the runner's own are shown."""
+    below = next((n for n in range(len(stack), 0, -1) if stack[n - 1].filename.startswith(_RUNNER)), 0)
+    frames = "".join(traceback.format_list(stack[below:]))
+    text = frames and f"Where it was (most recent call last):\n{frames}"
     seconds = plan.options.timeout
     message = f"The attempt passed its timeout of {seconds:g} s." if seconds else "The attempt was stopped."
-    return Failure("JobTimeout", message, plan.path, storable(stack, _TRACEBACK_LIMIT))
+    return Failure("JobTimeout", message, plan.path, storable(text, _TRACEBACK_LIMIT))
 
 
 def classify(error: BaseException, plan: HandlerPlan) -> tuple[End, Failure | None]:
@@ -48,6 +54,7 @@ def classify(error: BaseException, plan: HandlerPlan) -> tuple[End, Failure | No
     if isinstance(error, Unimportable) and error.__cause__:
         cause = describe(error.__cause__)
         message = f"Cannot import the handler {plan.path}: {cause.error_type}: {cause.message}"
+        message += ". If the code is newer than the worker, restart the worker."
         return End.UNIMPORTABLE, Failure("ImportError", message, plan.path, cause.traceback)
     if isinstance(error, RetryAfter):
         return End.DEFERRED, describe(error)._replace(delay=getattr(error, "seconds", 0.0))

@@ -11,7 +11,7 @@ from django_queuety import aggregates, codec, handlers
 from django_queuety.conf import did_you_mean
 from django_queuety.definition import NEXT_STEP
 from django_queuety.engine.messages import Task
-from django_queuety.exceptions import DefinitionError
+from django_queuety.exceptions import DefinitionError, SerializationError
 from django_queuety.handlers import Handler
 from django_queuety.runner.delivery import deliver
 from django_queuety.runner.failures import Unimportable
@@ -71,7 +71,10 @@ class Work:
         if value is None or self.kind in (StepKind.ON_FAILURE, StepKind.SIGNAL):
             return ""
         if not isinstance(value, Mapping):
-            return codec.join_state(codec.encode_state(value, "output"))  # Refused, with the codec's words.
+            raise SerializationError(
+                f"The output must be a dict, not {type(value).__name__}: it is merged into the state. "
+                "None changes nothing."
+            )
         update = dict(value.items())
         if (target := update.pop(NEXT_STEP, None)) is not None:
             update[NEXT_STEP] = self._check_jump(target)

@@ -17,7 +17,7 @@ from django_queuety import context
 from django_queuety.runner import Lease, RunningJob, arun
 from django_queuety.units import monotonic_us
 from django_queuety.worker.connections import ThreadConnections
-from django_queuety.worker.line import Line, Outbox
+from django_queuety.worker.line import Line, Outbox, Reply
 from django_queuety.worker.slots import JobKey, Slot
 
 
@@ -84,7 +84,7 @@ class AsyncPool:
 
         self.loop.call_soon_threadsafe(cancel)
 
-    def interrupt(self, key: JobKey, reply: Callable[[RunningJob | None, str], None]) -> None:
+    def interrupt(self, key: JobKey, reply: Reply) -> None:
         """Cancel an overdue job. The reply comes from the loop, so none comes while something blocks it."""
 
         def cancel() -> None:
@@ -92,8 +92,8 @@ class AsyncPool:
                 if (job.lease.key, job.index) == key:
                     job.overdue = True
                     task.cancel()
-                    return reply(job, "")
-            return reply(None, "")
+                    return reply(job, [])
+            return reply(None, [])
 
         self.loop.call_soon_threadsafe(cancel)
 

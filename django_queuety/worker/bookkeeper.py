@@ -10,25 +10,21 @@ from django.db import Error
 from django_queuety import conf, db
 from django_queuety.engine import presence
 from django_queuety.engine.messages import Outcome, Reports
-from django_queuety.engine.tick import Engine, Tick
+from django_queuety.engine.tick import Engine
 from django_queuety.text import printable
 from django_queuety.units import SECOND, monotonic_us, to_us
-from django_queuety.vocabulary import READY_GAP_US, WORK_CHANNEL, WORK_STOPPED
-from django_queuety.worker.capacity import Capacity
+from django_queuety.vocabulary import WORK_CHANNEL, WORK_STOPPED
+from django_queuety.worker.capacity import MOST_CLAIMED, Capacity
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.log import TickLog
+from django_queuety.worker.pace import Pace
 from django_queuety.worker.process import Flight
 from django_queuety.worker.supervisor import Supervisor
 
 logger = logging.getLogger("django_queuety")
 
 _WATCH_US = SECOND // 4  # How often it asks whether its jobs are still wanted, notifications aside.
-_LINGER_US = 2_000
-# A tick has a fixed cost, so under load ticks begin at least this far apart, and each finds a larger batch.
-_CROWDED_PERIOD_US = 8_000  # After one that served several runs.
-_STOCKED_PERIOD_US = 15_000  # For the results of a step whose prefetched jobs keep the slots busy.
 _UNHEARD_POLL_US = SECOND // 10  # Behind a pooler, where no notification arrives.
-_CONTENDED_US = 50_000
 _MOST_BACKOFF_US = 2 * SECOND
 
 
@@ -50,18 +46,17 @@ class Bookkeeper:
         self._descriptor: int | None = None
         self._backoff_us = 0
         self._resume_us = 0
-        self._tick_us = self._beat_us = self._watch_us = 0  # When each is next due.
-        self._began_us = self._rest_until_us = self._look_again_us = 0
+        self._pace = Pace()
+        self._beat_us = self._watch_us = 0  # When each is next due.
         self._last_beat_us = self._beating_since_us = 0
-        self._wait_for: int | None = None
-        self._stuck: dict[int, int] = {}  # Steps not worth waiting for, and until when.
 
     def due_us(self) -> int:
         watch = self._watch_us if any(self.supervisor.flights()) else self._beat_us
-        return max(self._resume_us, min(max(self._tick_us, self._rest_until_us), self._beat_us, watch))
+        return max(self._resume_us, min(self._pace.due_us, self._beat_us, watch))
 
     def hurry(self) -> None:
-        self._tick_us = self._beat_us = 0
+        self._pace.hurry()
+        self._beat_us = 0
 
     def work(self) -> None:
         """Do what is due. After a fault it keeps its results, and tries again later."""
@@ -85,8 +80,7 @@ class Bookkeeper:
         except db.Busy:
             if self.session.single_writer:  # The job that holds the lock may be the one to stop.
                 self.supervisor.revoke_expired()
-            if self._wait_for is not None:
-                self._stuck[self._wait_for], self._wait_for = monotonic_us() + 2 * SECOND, None
+            self._pace.on_busy()
         except Error as error:
             if not self._backoff_us:
                 logger.warning("Lost the database, and will keep trying: %s", printable(" ".join(str(error).split())))
@@ -115,7 +109,7 @@ class Bookkeeper:
         self._hear()
         if monotonic_us() >= self._beat_us:
             self._beat()
-        if self.supervisor.gained_room or monotonic_us() >= max(self._tick_us, self._rest_until_us):
+        if self.supervisor.gained_room or monotonic_us() >= self._pace.due_us:
             self._tick()
         if monotonic_us() >= self._watch_us:
             if steps := {flight.key[0] for flight in self.supervisor.flights()}:
@@ -129,24 +123,30 @@ class Bookkeeper:
             if hint == WORK_STOPPED:
                 self._watch_us = 0
             else:
-                self._tick_us, self._look_again_us = 0, monotonic_us() + READY_GAP_US
+                self._pace.on_hint()
 
     def _beat(self) -> None:
         flights = list(self.supervisor.flights())
         running = sum(len(flight.pending) for flight in flights)
         presence.beat(self.session, self._identity, running=running, stopping=self.stopping)
         now = monotonic_us()
-        if not self._last_beat_us or now - self._last_beat_us > self._timeout_us // 2:
+        silence = now - self._last_beat_us if self._last_beat_us else 0
+        if silence > self._timeout_us:
+            logger.warning(
+                "No heartbeat got through for %.0f s. Others may have taken over this worker's jobs.", silence / SECOND
+            )
+        if not self._last_beat_us or silence > self._timeout_us // 2:
             self._beating_since_us = now
         self._last_beat_us = now
         # An outage silences everyone, so only a worker that was heard all along may judge the others.
         judge = now - self._beating_since_us >= self._timeout_us
+        for name in presence.dismiss_silent(self.session) if judge else ():
+            logger.warning("Worker %s has been silent for WORKER_TIMEOUT. Reclaiming its jobs.", printable(name))
         in_hand = {flight.key for flight in flights} | self.reports.keys()
         if strays := presence.find_strays(self.session, self._identity.id, in_hand, judge_others=judge):
             self.reports |= strays
-            self._tick_us = 0
+            self._pace.hurry()
         self._beat_us = now + self._timeout_us // 6
-        self._stuck = {step: until for step, until in self._stuck.items() if until > now}
         self._engine.cache.trim()
         self.log.summarise()
 
@@ -155,55 +155,32 @@ class Bookkeeper:
             return
         self._capacity.observe(flight, outcomes)
         self.reports.setdefault(flight.key, []).extend(outcomes)
-        if self._tick_us:
-            self._tick_us = min(self._tick_us, self._record_by(flight))
-
-    def _record_by(self, flight: Flight) -> int:
-        """One transaction for a batch is far cheaper than one for each result, so wait if more are about to come."""
-        left = sum(len(other.pending) for other in self.supervisor.flights() if other.key[0] == flight.key[0])
-        if self._capacity.is_stocked(flight, left):
-            return self._began_us + _STOCKED_PERIOD_US
-        return monotonic_us() + _LINGER_US if left and self._capacity.is_brief(flight.task.plan) else 0
+        if not self._pace.is_hurried:
+            left = sum(len(other.pending) for other in self.supervisor.flights() if other.key[0] == flight.key[0])
+            soon = left > 0 and self._capacity.is_brief(flight.task.plan)
+            self._pace.on_results(stocked=self._capacity.is_stocked(flight, left), siblings_soon=soon)
 
     def _tick(self) -> None:
-        present = {flight.key[0] for flight in self.supervisor.flights()}
-        self._began_us = began = monotonic_us()
-        self._capacity.clipped = False
-        tick = self._engine.tick(self.reports, self._wait_for)
+        present, began = {flight.key[0] for flight in self.supervisor.flights()}, monotonic_us()
+        tick = self._engine.tick(self.reports, self._pace.wait_for)
+        tick.again |= sum(len(claim.branches) for claim in tick.claims) >= MOST_CLAIMED
         self.reports = tick.unrecorded
         self.supervisor.gained_room, self._idle = False, not tick.claims
-        now = monotonic_us()
-        self._plan_next(tick, now)
-        if began < self._look_again_us:
-            self._tick_us = min(self._tick_us, self._look_again_us + 2 * READY_GAP_US)
+        self._pace.after(tick, began, self._poll_us())
         self.supervisor.apply(tick.views, self._identity.id)
         for claim in tick.claims:
             plan = claim.task.plan
-            deadline = None if claim.deadline_in_us is None else now + claim.deadline_in_us
+            deadline = None if claim.deadline_in_us is None else monotonic_us() + claim.deadline_in_us
             flight = Flight(claim.task, claim.key, plan.pool, self._capacity.weight(plan), deadline, set())
             urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
             self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
         self.supervisor.send()
-        crowded = (
-            not tick.again
-            and len({claim.task.workflow_id for claim in tick.claims if claim.task.plan.may_prefetch}) > 2
-        )
-        self._rest_until_us = began + _CROWDED_PERIOD_US if crowded else 0
         for setback in tick.setbacks:
             if setback.step.unimportable_us is not None and not setback.final:
                 self._capacity.shun(setback.step.plan)
         self.log.write(tick)
         self._engine.cache.trim()
 
-    def _plan_next(self, tick: Tick, now: int) -> None:
+    def _poll_us(self) -> int:
         poll = to_us(self.session.poll_interval)
-        if self._descriptor is None and conf.get().POLL_INTERVAL is None:
-            poll = min(poll, _UNHEARD_POLL_US)
-        delay = min(poll, poll if tick.wake_in_us is None else tick.wake_in_us)
-        self._wait_for = None
-        if tick.contended is not None:
-            if self._stuck.get(tick.contended, 0) > now:
-                delay = min(delay, _CONTENDED_US)
-            else:
-                self._wait_for, delay = tick.contended, 0
-        self._tick_us = 0 if tick.again or self._capacity.clipped else now + delay
+        return min(poll, _UNHEARD_POLL_US) if self._descriptor is None and conf.get().POLL_INTERVAL is None else poll

@@ -23,7 +23,7 @@ _WINDOW_US = 40_000
 _SLOW_US = 100_000  # From here on, nothing is prefetched.
 _BRIEF_US = 2_000  # Up to here, a result is worth a moment's wait for its siblings.
 _MOST_JOBS = 2_000  # Prefetched for one process.
-_MOST_CLAIMED = 1_500  # In one tick, so that the children work on one batch while the next is written.
+MOST_CLAIMED = 1_500  # In one tick, so that the children work on one batch while the next is written.
 _HEADROOM = 0.25  # The share of the slots that prefetching leaves to steps that have nothing here yet.
 _HEAVIEST = (1 - _HEADROOM) / 2  # So that each slot has its next job at hand.
 _MOST_STEPS = 256
@@ -37,7 +37,6 @@ class _Speed:
 
 class Capacity:
     def __init__(self, config: WorkerConfig, supervisor: Supervisor) -> None:
-        self.clipped = False  # The last claim left room unused.
         self._config = config
         self._slots = config.slots
         self._supervisor = supervisor
@@ -97,7 +96,7 @@ class Capacity:
         free, counts = self._free(), [0] * len(offers)
         serving = [child for child in self._supervisor.children if child.serving]
         left = sum(math.inf if child.jobs_left is None else child.jobs_left for child in serving)
-        left = min(left, _MOST_CLAIMED)
+        left = min(left, MOST_CLAIMED)
         present = {flight.key[0] for flight in self._supervisor.flights()}
         order = sorted(range(len(offers)), key=lambda n: offers[n][0].pool)
         for (pool, _), group in groupby(order, lambda n: (offers[n][0].pool, offers[n][0].priority)):
@@ -118,7 +117,6 @@ class Capacity:
                         free[pool] -= count * weight
                         left -= count
                         hungry.append(n)
-        self.clipped = sum(counts) == _MOST_CLAIMED
         self._served.clear()
         for (step, _), count in zip(offers, counts, strict=True):
             self._served[step.pool] += count > 0

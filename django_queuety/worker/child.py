@@ -45,7 +45,7 @@ def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database
         for alias, name in database_names.items():
             settings.DATABASES[alias]["NAME"] = name  # A test runner changes them after the settings are read.
         django.setup()
-        connections.tune()
+        connections.tune(config.id)
         log.configure(config.verbosity)
         gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
         Child(Channel(connection), slots, config).serve()
@@ -164,7 +164,7 @@ class Child:
             pool.retire()
 
     def _on_interrupt(self, key: JobKey, pool: str) -> None:
-        def reply(job: RunningJob | None, stack: str) -> None:
+        def reply(job: RunningJob | None, stack: list[traceback.FrameSummary]) -> None:
             self._send(("interrupted", key, job and (self._blame(job), timed_out(job.plan, stack))))
 
         self._pools[pool].interrupt(key, reply)

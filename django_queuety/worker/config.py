@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from django_queuety.vocabulary import Pool
 
@@ -14,6 +15,7 @@ class WorkerConfig:
     max_jobs: int | None = None
     max_memory_mb: int | None = None
     verbosity: int = 1
+    id: int = field(init=False, default_factory=lambda: secrets.randbits(48))  # Of its `Worker` row.
 
     @property
     def slots(self) -> dict[str, int]:

@@ -3,13 +3,15 @@
 from contextlib import suppress
 
 from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
 
 from django_queuety import db
 
 _TRUSTED_US = 20_000  # A connection that served a job this recently is not checked again.
 
 
-def tune() -> None:
+def tune(worker: int) -> None:
     """Call once in each of a worker's processes, after `django.setup()`, which may already have connected."""
     for wrapper in connections.all():
         wrapper.close()
@@ -19,6 +21,13 @@ def tune() -> None:
         wrapper.settings_dict.update(CONN_MAX_AGE=None, CONN_HEALTH_CHECKS=True)
         if wrapper.vendor in db.VENDORS:
             db.session_class(wrapper).tune_for_worker(wrapper)
+
+    def label(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
+        if connection.alias == db.alias():
+            db.session_class(connection)(connection, owned=False).label(worker)
+
+    connection_created.disconnect(dispatch_uid=__name__)
+    connection_created.connect(label, weak=False, dispatch_uid=__name__)
 
 
 class ThreadConnections:

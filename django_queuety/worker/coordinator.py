@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import secrets
 import selectors
 import signal
 import socket
@@ -35,7 +34,7 @@ class Coordinator:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
         self._identity = presence.Identity(
-            secrets.randbits(48),
+            config.id,
             socket.gethostname()[:255],
             os.getpid(),
             config.queues,
@@ -52,7 +51,7 @@ class Coordinator:
 
     def run(self) -> None:
         log.configure(self._config.verbosity)
-        connections.tune()
+        connections.tune(self._config.id)
         gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
         self._selector.register(self._ear, selectors.EVENT_READ)
         self._books = books = Bookkeeper(self._config, self._identity, self._selector)
@@ -89,6 +88,7 @@ class Coordinator:
                 announced = True
                 self._announce()
             if self._config.burst and announced and self._kill_at_us is None and books.is_drained():
+                logger.info("Nothing is due or running. Jobs that wait for a delay or a backoff are left for later.")
                 self._kill_at_us = monotonic_us() + to_us(self._config.grace)
                 continue
             self._wait()
@@ -115,11 +115,11 @@ class Coordinator:
         handlers = config.processes * (config.threads + config.lanes)
         receivers = config.processes * config.slots[Pool.SIGNAL]
         logger.info(
-            "Worker ready: %d processes with %d threads and %d async slots each, on %s. "
+            "Worker ready: %s with %s and %s each, on %s. "
             "It opens at most %d database connections: %d for handlers, %d for signal receivers and 1 of its own.",
-            config.processes,
-            config.threads,
-            config.async_slots,
+            log.counted(config.processes, "process"),
+            log.counted(config.threads, "thread"),
+            log.counted(config.async_slots, "async slot"),
             f"queues {', '.join(config.queues)}" if config.queues else "all queues",
             handlers + receivers + 1,
             handlers,
@@ -137,6 +137,8 @@ class Coordinator:
                     "Stopping. Running jobs have %g s to finish; a second signal stops them now.", self._config.grace
                 )
         if monotonic_us() >= kill_at_us:
+            if jobs := sum(len(flight.pending) for flight in books.supervisor.flights()):
+                logger.warning("Stopping now, and handing back %s at no cost in attempts.", log.counted(jobs, "job"))
             books.supervisor.kill_all()
 
     @contextmanager

@@ -1,13 +1,16 @@
 """Where a child's jobs wait for a slot, and where their outcomes go."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from traceback import FrameSummary
 from typing import Protocol
 
 from django_queuety.engine.messages import Outcome
 from django_queuety.runner import RunningJob
 from django_queuety.units import monotonic_us
+
+Reply = Callable[[RunningJob | None, list[FrameSummary]], None]  # To an interrupt: the job, and where it is stuck.
 
 
 class Outbox(Protocol):

@@ -25,10 +25,15 @@ def configure(verbosity: int) -> None:
         logger.setLevel(logging.WARNING if verbosity == 0 else logging.INFO if verbosity == 1 else logging.DEBUG)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
 @dataclass(slots=True)
 class _Repeats:
     until_us: int
     count: int = 0
+    last_run: int = 0
 
 
 class TickLog:
@@ -54,8 +59,14 @@ class TickLog:
                 if repeats.count:
                     step, error_type, place = map(printable, key)
                     where = f" at {place}" if place else ""
+                    attempts = counted(repeats.count, "more attempt")
                     logger.warning(
-                        "%s more attempts of step %s ended in %s%s.", f"{repeats.count:,}", step, error_type, where
+                        "%s of step %s ended in %s%s, the last in run %s.",
+                        attempts,
+                        step,
+                        error_type,
+                        where,
+                        repeats.last_run,
                     )
 
     def _write_setback(self, setback: Setback) -> None:
@@ -63,6 +74,7 @@ class TickLog:
         key = step.name, failure.error_type, failure.place
         if key in self._repeats:
             self._repeats[key].count += 1
+            self._repeats[key].last_run = step.run.id
             return
         self._repeats[key] = _Repeats(monotonic_us() + _QUIET_US)
         logger.warning(

@@ -13,6 +13,7 @@ from django_queuety.exceptions import QueuetyError
 from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.worker import janitor, timeouts
 from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.log import counted
 from django_queuety.worker.placement import divide
 from django_queuety.worker.process import ChildProcess, Flight
 from django_queuety.worker.slots import JobKey
@@ -248,7 +249,9 @@ class Supervisor:
                 return {}
             jobs = set(child.jobs())
             suspects = jobs & child.slots.taken().keys() or jobs
-            logger.warning("Process %s %s with %d running jobs. Starting another.", child.pid, how, len(suspects))
+            logger.warning(
+                "Process %s %s with %s. Starting another.", child.pid, how, counted(len(suspects), "running job")
+            )
             return dict.fromkeys(suspects, (End.CRASHED, Failure("WorkerLost", f"Its process {how}.")))
 
         self._kill(child, blame, patience=0.1)

@@ -3,7 +3,6 @@
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from contextvars import Context
 from queue import SimpleQueue
 
@@ -12,7 +11,7 @@ from django.db import connections
 from django_queuety.runner import Lease, RunningJob, run
 from django_queuety.units import monotonic_us
 from django_queuety.worker.connections import ThreadConnections
-from django_queuety.worker.line import Line, Outbox
+from django_queuety.worker.line import Line, Outbox, Reply
 from django_queuety.worker.slots import JobKey, Slot
 
 
@@ -42,13 +41,13 @@ class ThreadPool:
     def revoke(self, lease: Lease) -> None:
         """A thread cannot be stopped. Its handler sees `current_job.cancelled`."""
 
-    def interrupt(self, key: JobKey, reply: Callable[[RunningJob | None, str], None]) -> None:
+    def interrupt(self, key: JobKey, reply: Reply) -> None:
         """Mark a job as overdue, and reply with where it is stuck."""
         for job, thread in zip(list(self._current), self._threads, strict=True):
             if job and (job.lease.key, job.index) == key:
                 job.overdue = True
-                return reply(job, "".join(traceback.format_stack(sys._current_frames().get(thread.ident or 0))))
-        return reply(None, "")
+                return reply(job, traceback.extract_stack(sys._current_frames().get(thread.ident or 0)))
+        return reply(None, [])
 
     def _serve(self, number: int, slot: Slot) -> None:
         own, take, add, current = ThreadConnections(), self.line.take, self._outbox.add, self._current

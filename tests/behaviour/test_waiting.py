@@ -7,9 +7,10 @@ from datetime import timedelta
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections, transaction
 
-from django_queuety import QueuetyError, cancel_workflow, pause_workflow, waiting
+from django_queuety import QueuetyError, cancel_workflow, pause_workflow, waiting, workflow
 from django_queuety.models import Workflow
 from django_queuety.testing import drain
 from tests.behaviour.common import echo, fan_out, finished, outputs
@@ -108,3 +109,17 @@ def test_a_stream_of_new_waiters_never_blocks_the_watcher(transactional_db, monk
     monkeypatch.setattr(waiting, "_read_ended", read_and_wait_again)
     with waiting._watcher.watching(run.pk) as future:
         assert future.result(30)["status"] == "completed"
+
+
+def test_the_sync_forms_name_their_async_ones_in_async_code(db):
+    run = workflow("streamed").for_each("items", echo, "found", stream_results=True).dispatch({"items": [1]})
+    drain()
+    results = run.wait().state["found"]["results"]
+
+    async def misuse():
+        with pytest.raises(SynchronousOnlyOperation, match="wait_async"):
+            run.wait()
+        with pytest.raises(SynchronousOnlyOperation, match="async for"):
+            list(results)
+
+    async_to_sync(misuse)()

@@ -200,8 +200,8 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
     for end in [*ends, None]:
         with round_trips() as trips:
             claims = worker.tick(reports, slots=AMPLE).claims
-        refills = [trip for trip in trips if "nextval" in trip[-1]]  # Step ids are drawn 256 at a time.
-        assert len(refills) <= 1
+        refills = [trip for trip in trips if "nextval" in trip[-1]]  # Step ids come in growing blocks, up to 256.
+        assert len(refills) <= 5
         counts.append((len(trips) - len(refills), sum(map(len, trips)) - len(refills)))
         reports = {} if end is None else reports_for(claims, end)
     assert not claims

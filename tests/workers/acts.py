@@ -166,6 +166,10 @@ def add_to_balance():
     Account.objects.update(balance=F("balance") + 1)
 
 
+def note_locked():
+    note("locked")
+
+
 def hold_write():
     with transaction.atomic():
         credit()

@@ -2,14 +2,16 @@
 
 import time
 from collections import Counter
+from contextlib import nullcontext
 
+import psycopg
 import pytest
 from django.core.management import call_command
 from django.db import connection
 
 from devtools.postgres import Postgres
 from django_queuety import cancel_workflow
-from django_queuety.models import Attempt, Worker
+from django_queuety.models import Attempt, Worker, Workflow
 from tests.app.models import Account, Entry
 from tests.support import wait_until
 from tests.support.invariants import check_invariants
@@ -34,7 +36,7 @@ from tests.workers.scenes import (
 pytestmark = pytest.mark.postgresql
 
 NAMED = {"OPTIONS": {"application_name": "under test"}}
-_WORKERS_OWN = "FROM pg_stat_activity WHERE application_name = 'under test'"
+_WORKERS_OWN = "FROM pg_stat_activity WHERE application_name ^@ 'under test'"
 # With this, only a notification can start a run within a test's patience.
 NO_POLLING = {"POLL_INTERVAL": 3600}
 
@@ -160,20 +162,50 @@ def test_an_atomic_commit_whose_outcome_is_unknown_writes_once(proxy, worker, pr
 
 def test_a_worker_that_is_stopped_in_its_own_transaction_blocks_nobody_for_long(worker, probe):
     first = worker(database=NAMED, queuety=QUICK)
-    run = fan_out(list(range(20_000)), acts.echo, stream_results=True)
+    runs = []
+
+    def is_writing():
+        if not Workflow.objects.filter(status="running").exists():
+            runs.append(fan_out(list(range(20_000)), acts.echo, stream_results=True))
+        return ask(f"SELECT count(backend_xid) {_WORKERS_OWN}")
 
     def stopped_with_the_run_locked():
         first.thaw()
-        wait_until(lambda: ask(f"SELECT count(backend_xid) {_WORKERS_OWN}"))
+        wait_until(is_writing)
         first.freeze()
         return ask(f"SELECT count(backend_xid) {_WORKERS_OWN} AND state = 'idle in transaction'")
 
     wait_until(stopped_with_the_run_locked)
     second = worker(queuety=QUICK)
-    assert completed(run)["succeeded"] == 20_000
+    assert {completed(run)["succeeded"] for run in runs} == {20_000}
     second.stop()
     first.thaw()
     another_run_completes()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_stopped_workers_atomic_job_keeps_no_row_locked(worker, probe, postgres_server, database_url, pooled):
+    account = Account.objects.create(name="shared")
+    with pgbouncer(postgres_server) if pooled else nullcontext(postgres_server.port) as port:
+        url = database_url.replace(f":{postgres_server.port}/", f":{port}/")
+        first = worker(database_url=url, queuety=QUICK)
+        run = fan_out(["add_to_balance note_locked worker_gate"], atomic=True, max_attempts=1)
+        probe.wait_for("locked")
+        first.freeze()
+        with psycopg.connect(url) as bystander:
+            # Its transaction stays open, perhaps on a server connection that the worker has used.
+            assert "queuety" not in bystander.execute("SHOW application_name").fetchone()[0]
+            second = worker(database_url=url, queuety=QUICK)
+            probe.open(second.pid)
+            assert outputs(run) == [second.pid]
+            assert bystander.execute("SELECT 2").fetchone() == (2,)
+        second.wait_for_log(f":{first.pid} has been silent")
+        probe.open(first.pid)
+        first.thaw()
+        first.wait_for_log("No heartbeat got through")
+        assert (first.stop(), second.stop()) == (0, 0)
+    account.refresh_from_db()
+    assert account.balance == 1
 
 
 def test_the_pool_and_a_query_at_start_up_harm_nothing(worker, probe):

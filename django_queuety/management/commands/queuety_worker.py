@@ -35,7 +35,9 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         if options["queues"] is not None:  # call_command() passes keyword arguments unparsed.
             options["queues"] = names(options["queues"])
-        given = {field.name: options[field.name] for field in fields(WorkerConfig) if options[field.name] is not None}
+        given = {
+            one.name: options[one.name] for one in fields(WorkerConfig) if one.init and options[one.name] is not None
+        }
         connection = db.connection()
         if connection.in_atomic_block or (connection.vendor == "sqlite" and connection.is_in_memory_db()):  # type: ignore[attr-defined]
             raise CommandError(

@@ -1,6 +1,6 @@
 """Acting on a selection of runs: a confirmation first, and afterwards what was skipped and why."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from django.contrib import messages
@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
+from django_queuety.admin import staleness
 from django_queuety.admin.base import ReadOnlyAdmin
 from django_queuety.models import Workflow
 from django_queuety.reports.wording import number
@@ -25,7 +26,7 @@ class Bulk:
     warning: str
     done: str  # With `%s` for the number of runs.
     statuses: Collection[str]
-    act: Callable[[list[Workflow]], list[str]]  # Gives a sentence for each run that it skipped.
+    act: Callable[[list[Workflow]], dict[int, str]]  # Gives, by id, a sentence for each run that it skipped.
 
 
 def run_bulk(
@@ -33,27 +34,23 @@ def run_bulk(
 ) -> HttpResponse | None:
     counts = dict(selection.order_by().values_list("status").annotate(Count("pk")))
     runs = list(selection.filter(status__in=bulk.statuses).order_by("pk")[:MOST_RUNS])
-    skipped = [
-        ngettext(
-            "%(count)s run is skipped: it is %(status)s.", "%(count)s runs are skipped: they are %(status)s.", count
+    skipped = [_in_status(selection, *entry) for entry in sorted(counts.items()) if entry[0] not in bulk.statuses]
+    if runs and (left := sum(counts.get(status, 0) for status in bulk.statuses) - len(runs)) > 0:
+        text = _(
+            "One request takes the oldest %(most)s runs, up to #%(last)s. Repeat the action for the other %(left)s."
         )
-        % {"count": number(count), "status": RunStatus(status).label}
-        for status, count in sorted(counts.items())
-        if status not in bulk.statuses
-    ]
-    if (left := sum(counts.get(status, 0) for status in bulk.statuses) - len(runs)) > 0:
-        text = _("One request takes the oldest %(most)s runs. Repeat the action for the other %(left)s.")
-        skipped.append(text % {"most": number(MOST_RUNS), "left": number(left)})
+        skipped.append(text % {"most": number(MOST_RUNS), "last": runs[-1].pk, "left": number(left)})
 
     if runs and "post" not in request.POST:
         kept = (ACTION_CHECKBOX_NAME, "action", "select_across")
+        hidden = [(name, value) for name in kept for value in request.POST.getlist(name)]
         context = {
             "title": bulk.title,
             "question": ngettext("This applies to %s run.", "This applies to %s runs.", len(runs)) % number(len(runs)),
             "runs": [(admin.viewer(request).page(Workflow, run.pk), str(run)) for run in runs[:_MOST_NAMED]],
             "more_runs": len(runs) > _MOST_NAMED,
             "details": [bulk.warning, *skipped],
-            "hidden": [(name, value) for name in kept for value in request.POST.getlist(name)],
+            "hidden": [*hidden, staleness.hidden_field(runs)],
             "submit": bulk.title,
             "back_url": request.get_full_path(),
         }
@@ -62,8 +59,26 @@ def run_bulk(
     refusals = bulk.act(runs)
     if len(runs) > len(refusals):
         admin.message_user(request, bulk.done % number(len(runs) - len(refusals)), messages.SUCCESS)
-    if len(refusals) > _MOST_NAMED:
-        refusals[_MOST_NAMED:] = [_("Further runs skipped: %s.") % number(len(refusals) - _MOST_NAMED)]
-    for sentence in skipped + refusals:
+    skipped += list(refusals.values())[:_MOST_NAMED]
+    if further := list(refusals)[_MOST_NAMED:]:
+        skipped.append(_("Also skipped: %s.") % _ids(further, len(further)))
+    for sentence in skipped:
         admin.message_user(request, sentence, messages.WARNING)
     return None
+
+
+def _in_status(selection: QuerySet[Workflow], status: str, count: int) -> str:
+    ids = selection.filter(status=status).order_by("pk").values_list("pk", flat=True)[:_MOST_NAMED]
+    text = ngettext(
+        "%(count)s run is skipped, because it is %(status)s: %(ids)s.",
+        "%(count)s runs are skipped, because they are %(status)s: %(ids)s.",
+        count,
+    )
+    return text % {"count": number(count), "status": RunStatus(status).label, "ids": _ids(list(ids), count)}
+
+
+def _ids(first: Sequence[int], count: int) -> str:
+    named = ", ".join(f"#{pk}" for pk in first[:_MOST_NAMED])
+    if count <= _MOST_NAMED:
+        return named
+    return _("%(ids)s and %(more)s more") % {"ids": named, "more": number(count - _MOST_NAMED)}

@@ -12,7 +12,7 @@ from django_queuety.models import Job, Step
 from django_queuety.options import Options
 from django_queuety.reports import timeline, wording
 from django_queuety.reports.failures import FailureGroup, next_retry
-from django_queuety.reports.steps import StepSummary
+from django_queuety.reports.steps import StepSummary, is_race
 from django_queuety.reports.timeline import Lane
 from django_queuety.text import storable
 from django_queuety.vocabulary import ForEachMode, JobStatus, StepKind, StepStatus
@@ -62,6 +62,7 @@ def _card(viewer: Viewer, summary: StepSummary, lanes: list[Lane], now_us: int) 
             ],
             "figures": _figures(summary, now_us),
             "winner": summary.winner,
+            "is_race": is_race(step),
             "winner_url": summary.winner and viewer.page(Job, summary.winner.job_id),
             "timeline": _timeline(viewer, summary, lanes),
         }
@@ -125,7 +126,7 @@ def _timeline(viewer: Viewer, summary: StepSummary, lanes: list[Lane]) -> Card |
             "url": viewer.page(Job, lane.job_id),
             "label": summary.plan.handler(lane.index).path if is_parallel else lane.item and lane.item.line,
             "status": JobStatus(lane.status),
-            "won": summary.plan.needed is not None and lane.index == summary.step.winner_index,
+            "won": is_race(summary.step) and lane.index == summary.step.winner_index,
             "shapes": [shape(span) for span in lane.spans],
         }
         for lane in lanes

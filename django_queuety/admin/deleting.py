@@ -9,6 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import db
+from django_queuety.admin import staleness
 from django_queuety.admin.base import Context, ReadOnlyAdmin
 from django_queuety.admin.bulk import Bulk, run_bulk
 from django_queuety.engine.prune import delete_runs
@@ -29,20 +30,22 @@ class DeletingAdmin(ReadOnlyAdmin[Workflow]):
         if run is None:
             return self.gone(request, object_id)
         if run.is_live:
-            refusals = [_("%s is live, so it cannot be deleted. Cancel it first.") % run]
+            refusal = _("Run %s is live, so it cannot be deleted. Cancel it first.") % run
         elif not self.has_delete_permission(request, run):
             raise PermissionDenied
         elif request.method == "POST":
-            refusals = self._delete(request, [run])
+            refusal = self._delete(request, [run]).get(run.pk, "")
         else:
-            context = {"title": _("Delete workflow run"), "subtitle": str(run), "details": [_WARNING], "is_final": True}
-            context |= {"submit": _("Delete workflow run"), "back_url": viewer.back_to(self, run.pk)}
+            title = _("Delete workflow run")
+            context: Context = {"title": title, "subtitle": str(run), "details": [_WARNING], "is_final": True}
+            context |= {"submit": title, "back_url": viewer.back_to(self, run.pk)}
+            context["hidden"] = [staleness.hidden_field([run])]
             return self.render(request, "django_queuety/confirm.html", run, context | (extra_context or {}))
-        if refusals:
-            self.message_user(request, refusals[0], messages.WARNING)
+        if refusal:
+            self.message_user(request, refusal, messages.WARNING)
         else:
-            self.message_user(request, _("%s was deleted.") % run, messages.SUCCESS)
-        return HttpResponseRedirect(viewer.back_to(self, run.pk if refusals else None))
+            self.message_user(request, _("Deleted %s.") % run, messages.SUCCESS)
+        return HttpResponseRedirect(viewer.back_to(self, run.pk if refusal else None))
 
     @admin.action(description=_("Delete selected workflow runs"), permissions=["delete"])
     def delete_selected(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> HttpResponse | None:
@@ -51,16 +54,21 @@ class DeletingAdmin(ReadOnlyAdmin[Workflow]):
         bulk = Bulk(title, str(_WARNING), done, ended, lambda runs: self._delete(request, runs))
         return run_bulk(self, request, queryset, bulk)
 
-    def _delete(self, request: HttpRequest, runs: list[Workflow]) -> list[str]:
-        """Returns a sentence for each run that stays."""
+    def _delete(self, request: HttpRequest, runs: list[Workflow]) -> dict[int, str]:
+        """By id, a sentence for each run that stays."""
+        stale = {run.pk: refusal for run in runs if (refusal := staleness.refusal(request, run))}
+        runs = [run for run in runs if run.pk not in stale]
         guarded = self._guarded(request, runs)
         deleted = set(delete_runs(db.borrow(), {run.pk for run in runs} - guarded))
         gone: Any = [run for run in runs if run.pk in deleted]
         if gone:
             self.log_deletions(request, gone)
-        forbidden = _("%s was not deleted: rows that you may not delete would go with it.")
-        busy = _("%s was not deleted: a job, a signal or its on_failure handler has yet to end, or a row protects it.")
-        return [(forbidden if run.pk in guarded else busy) % run for run in runs if run.pk not in deleted]
+        forbidden = _("Run %s was not deleted: rows that you may not delete would go with it.")
+        busy = _(
+            "Run %s was not deleted: a job, a signal or its on_failure handler has yet to end, or a row protects it."
+        )
+        kept = (run for run in runs if run.pk not in deleted)
+        return stale | {run.pk: (forbidden if run.pk in guarded else busy) % run for run in kept}
 
     def _guarded(self, request: HttpRequest, runs: list[Workflow]) -> set[int]:
         """The runs from which a project's rows cascade, if this site does not let the user delete those."""

@@ -155,7 +155,7 @@ class JobAdmin(RunPartAdmin[Job]):
             "title": _name(job),
             "live": job.status in (JobStatus.RUNNING, JobStatus.PENDING) and run.is_live,
             "badge": self.job_status(job),
-            "facts": [fact for fact in facts if fact[1]],
+            "facts": facts,
             "error_type": job.error_type,
             "error": job.error_message if viewer.sees_data else "",
             "values": [(label, value) for label, value in ((_("Item"), item), (_("Output"), output)) if value],

@@ -19,6 +19,12 @@ def parse_id(text: str | None) -> int | None:
     return int(text) if text and len(text) < 20 and text.isdecimal() and int(text) < 2**63 else None
 
 
+def parse_label(term: str) -> tuple[str, int | None]:
+    """The name and the id in `index_site #4`. `#4` and `4` have an empty name."""
+    name, _hash, digits = term.rpartition("#")
+    return name.strip(), parse_id(digits)
+
+
 class CappedPaginator(Paginator):  # type: ignore[type-arg]
     """Counts only so far past the page that is asked for, so that the last page shown always leads to more."""
 

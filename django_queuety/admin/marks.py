@@ -64,6 +64,5 @@ def bar(counts: Mapping[JobStatus, int]) -> SafeString:
         segments.append((status.value, f"{left:.2f}", f"{width:.2f}"))
         left += width
     rectangles = format_html_join("", '<rect class="q-{}" x="{}%" width="{}%" height="100%"/>', segments)
-    return format_html(
-        '<svg class="q-bar" aria-hidden="true">{}</svg>', rectangles
-    )  # Its numbers are always beside it.
+    # Screen readers skip it, because its numbers are always beside it.
+    return format_html('<svg class="q-bar" aria-hidden="true">{}</svg>', rectangles)

@@ -14,11 +14,13 @@ from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import api, db
+from django_queuety.admin import staleness
 from django_queuety.admin.base import ReadOnlyAdmin
 from django_queuety.admin.bulk import Bulk, run_bulk
 from django_queuety.exceptions import DefinitionError, InvalidTransition
 from django_queuety.models import Workflow
 from django_queuety.reports.retries import RetryPreview, retry_preview
+from django_queuety.reports.runs import light_runs
 from django_queuety.reports.steps import current_steps
 from django_queuety.vocabulary import LIVE, RunStatus
 
@@ -31,7 +33,8 @@ class Operation:
     statuses: tuple[str, ...]
     label: Any
     effect: Any
-    done: Any
+    logged: Any
+    done: Any  # With `%s` for the run.
 
     def as_button(self) -> Any:
         return button(
@@ -49,6 +52,7 @@ RETRY = Operation(
     _("Retry workflow"),
     _("Only failed and missing jobs run, each with a fresh budget of attempts. Deploy any fix first."),
     _("Retried."),
+    _("Retried %s."),
 )
 CANCEL = Operation(
     api.cancel_workflow,
@@ -56,6 +60,7 @@ CANCEL = Operation(
     _("Cancel workflow"),
     _("Running jobs are told to stop, and no more start. A cancelled run cannot be retried or resumed."),
     _("Cancelled."),
+    _("Cancelled %s."),
 )
 PAUSE = Operation(
     api.pause_workflow,
@@ -63,6 +68,7 @@ PAUSE = Operation(
     _("Pause workflow"),
     _("Running jobs finish and are recorded. No more start until the run is resumed. A deadline runs on meanwhile."),
     _("Paused."),
+    _("Paused %s."),
 )
 RESUME = Operation(
     api.resume_workflow,
@@ -70,6 +76,7 @@ RESUME = Operation(
     _("Resume workflow"),
     _("Its waiting jobs start again."),
     _("Resumed."),
+    _("Resumed %s."),
 )
 
 
@@ -124,7 +131,7 @@ class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
                 return self.gone(request, object_id)
             raise Http404
         back_url = self.viewer(request).back_to(self, run.pk)
-        retry = _retry_preview(run) if operation is RETRY else None
+        retry = _retry_preview(run, operation)
         refusal = _refusal(run, operation, retry)
         if not refusal and request.method != "POST":
             context = {
@@ -132,6 +139,7 @@ class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
                 "subtitle": str(run),
                 "question": _("This %s.") % retry.summary if retry else "",
                 "details": [operation.effect],
+                "hidden": [staleness.hidden_field([run])],
                 "submit": operation.label,
                 "is_final": operation is CANCEL,
                 "back_url": back_url,
@@ -140,25 +148,29 @@ class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
         if refusal := refusal or self._apply(request, run, operation, retry):
             self.message_user(request, refusal, messages.WARNING)
         else:
-            self.message_user(request, f"{run}: {operation.done}", messages.SUCCESS)
+            self.message_user(request, operation.done % run, messages.SUCCESS)
         return HttpResponseRedirect(back_url)
 
     def _operate_on_all(
         self, request: HttpRequest, selection: QuerySet[Workflow], operation: Operation, title: Any, done: Any
     ) -> HttpResponse | None:
         def attempt(run: Workflow) -> str:
-            retry = _retry_preview(run) if operation is RETRY else None
+            retry = _retry_preview(run, operation)
             return _refusal(run, operation, retry) or self._apply(request, run, operation, retry)
 
-        bulk = Bulk(title, operation.effect, done, operation.statuses, lambda runs: [*filter(None, map(attempt, runs))])
-        return run_bulk(self, request, selection, bulk)
+        def act(runs: list[Workflow]) -> dict[int, str]:
+            return {run.pk: refusal for run in runs if (refusal := attempt(run))}
+
+        return run_bulk(self, request, selection, Bulk(title, operation.effect, done, operation.statuses, act))
 
     def _apply(self, request: HttpRequest, run: Workflow, operation: Operation, retry: RetryPreview | None) -> str:
         """In a transaction of its own, with its line of history. Returns why not, or nothing."""
         try:
             with transaction.atomic(db.alias()):
+                if stale := staleness.refusal(request, light_runs().select_for_update(no_key=True).get(pk=run.pk)):
+                    return stale
                 operation.call(run)
-                self.log_change(request, run, _("Retried: %s.") % retry.summary if retry else str(operation.done))
+                self.log_change(request, run, _("Retried: %s.") % retry.summary if retry else str(operation.logged))
         except (InvalidTransition, Workflow.DoesNotExist):
             # The exception's own text may quote the run's error, which is users' data.
             why: object = _("someone else changed it just now.")
@@ -170,21 +182,17 @@ class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
             why = _("the database is busy. Try again.")
         else:
             return ""
-        return _unchanged(run, why)
+        return staleness.unchanged(run, why)
 
 
-def _retry_preview(run: Workflow) -> RetryPreview | None:
-    step = current_steps([run]).get(run.pk)
+def _retry_preview(run: Workflow, operation: Operation) -> RetryPreview | None:
+    step = current_steps([run]).get(run.pk) if operation is RETRY else None
     return retry_preview(run, step) if step else None
 
 
 def _refusal(run: Workflow, operation: Operation, retry: RetryPreview | None) -> str:
     if run.status not in operation.statuses:
-        return _unchanged(run, _("it is %s.") % run.get_status_display())
-    return (
-        _("%(run)s was not retried. %(why)s") % {"run": run, "why": retry.obstacle} if retry and retry.obstacle else ""
-    )
-
-
-def _unchanged(run: Workflow, why: object) -> str:
-    return _("Nothing was done to %(run)s: %(why)s") % {"run": run, "why": why}
+        return staleness.unchanged(run, _("it is %s.") % run.get_status_display())
+    if retry and retry.obstacle:
+        return _("Run %(run)s was not retried. %(why)s") % {"run": run, "why": retry.obstacle}
+    return ""

@@ -15,17 +15,18 @@ from django_queuety.admin import cards, marks
 from django_queuety.admin.base import Context
 from django_queuety.admin.deleting import DeletingAdmin
 from django_queuety.admin.filters import NameFilter
-from django_queuety.admin.listing import parse_id
+from django_queuety.admin.listing import parse_label
 from django_queuety.admin.operations import OperationsAdmin
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import wording
 from django_queuety.reports.failures import cause_counts
+from django_queuety.reports.pace import ended
 from django_queuety.reports.previews import state_preview
 from django_queuety.reports.reasons import why_waiting
 from django_queuety.reports.route import Route, route
 from django_queuety.reports.runs import RunReport, light_runs, run_report, workflow_names
-from django_queuety.reports.steps import FAN_OUTS, current_steps, latest_fan_outs
+from django_queuety.reports.steps import FAN_OUTS, current_steps, is_race, latest_fan_outs
 from django_queuety.reports.workers import live_fleet
 from django_queuety.units import to_us
 from django_queuety.vocabulary import VISITS, JobStatus, RunStatus, StepStatus
@@ -40,7 +41,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
     ordering = ("-id",)
     page_template = "django_queuety/run.html"
     search_fields = ("name",)
-    search_help_text = _("An id, or part of a name, an idempotency key or a unique key.")
+    search_help_text = _("An id or a label such as “name #4”, or part of a name, an idempotency key or a unique key.")
     sortable_by = ("run", "run_status", "age")
 
     def more_lookups(self) -> Sequence[str]:
@@ -59,8 +60,8 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         if len(names) < _MOST_NAMES:
             named = Q(name__in=[name for name in names if term.casefold() in name.casefold()])
         named |= Q(idempotency_key__icontains=term) | Q(unique_key__icontains=term)
-        pk = parse_id(term.removeprefix("#"))
-        return queryset.filter(named | Q(pk=pk) if pk else named), False
+        name, pk = parse_label(term)
+        return queryset.filter(named | Q(pk=pk, name__icontains=name) if pk else named), False
 
     def prepare_rows(self, viewer: Viewer, rows: list[Any]) -> None:
         steps, fan_outs, fleet = current_steps(rows), latest_fan_outs(rows), live_fleet()
@@ -92,6 +93,8 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         if step.winner_index is not None:
             winner = run.viewer.page(Job, step.job_ids[0] + step.winner_index)
             lines.append(marks.link(winner, _("winner #%s") % step.winner_index))
+            if not is_race(step):
+                lines.append(str(_("(first success)")))
         return format_html_join("", "<small>{}</small>", zip(lines))
 
     @admin.display(description=_("age"), ordering="-id")
@@ -153,8 +156,8 @@ def _span(start: datetime, end: datetime | None) -> str:
 def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
     """Through the branches of the fan-out that it is at, or else through its steps."""
     if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
-        values = {"done": wording.number(step.succeeded + step.failed), "total": wording.number(step.total)}
-        return marks.branch_counts(step), _("%(done)s of %(total)s branches") % values
+        values = {"done": wording.number(ended(step)), "total": wording.number(step.total)}
+        return marks.branch_counts(step), _("%(done)s of %(total)s branches ended") % values
     total = len(run.plan.steps)
     done = total if run.status == RunStatus.COMPLETED else step.position
     counts = {JobStatus.SUCCEEDED: done, JobStatus.FAILED: int(run.status == RunStatus.FAILED)}
@@ -163,14 +166,13 @@ def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
 
 
 def _facts(run: Workflow) -> list[tuple[Any, Any]]:
-    facts = [
+    return [
         (_("Created"), wording.moment(_epoch_us(run.created_at))),
         (_("Finished"), run.finished_at and wording.moment(_epoch_us(run.finished_at))),
         (_("Duration"), _span(run.created_at, run.finished_at)),
         (_("Idempotency key"), run.idempotency_key and marks.code(run.idempotency_key)),
         (_("Unique key"), run.unique_key and marks.code(run.unique_key)),
     ]
-    return [(label, value) for label, value in facts if value]
 
 
 def _stops(report: RunReport, way: Route) -> list[Context]:

@@ -28,7 +28,7 @@ def search_jobs(
         matches |= Q(stored_item__icontains=codec.encode(term)[1:-1])  # As it is stored, with its escapes.
     if index is not None and step is None:
         matches |= Q(index=index)
-    elif index is not None and step is not None and after is None and index < step.total:
+    elif index is not None and step and after is None and index < step.total:
         direct = [step.job_ids[0] + index]
     if step and not by_item:
         return Found(direct, None)

@@ -12,7 +12,7 @@ from django.utils.translation import gettext_lazy as _
 from django_queuety.admin import cards, marks
 from django_queuety.admin.base import Context, RunPartAdmin
 from django_queuety.admin.filters import StepFailuresFilter, StepRunFilter
-from django_queuety.admin.listing import parse_id
+from django_queuety.admin.listing import parse_label
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Step, Workflow
 from django_queuety.reports import wording
@@ -29,7 +29,7 @@ class StepAdmin(RunPartAdmin[Step]):
     list_filter = ("status", StepFailuresFilter, "kind", StepRunFilter)
     page_template = "django_queuety/step.html"
     search_fields = ("name",)
-    search_help_text = _("The start of a step's name, or a run's id.")
+    search_help_text = _("The start of a step's name, or a run's id or label.")
 
     def more_lookups(self) -> Sequence[str]:
         return ("status__exact", "kind__exact")
@@ -45,8 +45,11 @@ class StepAdmin(RunPartAdmin[Step]):
     ) -> tuple[QuerySet[Step], bool]:
         if not (term := search_term.strip()):
             return queryset, False
-        run_id = parse_id(term.removeprefix("#"))
-        return queryset.filter(Q(workflow=run_id) if run_id else Q(name__startswith=term)), False
+        name, run_id = parse_label(term)
+        if run_id and not name:
+            return queryset.filter(workflow=run_id), False
+        named = Q(name__startswith=term)
+        return queryset.filter(named | Q(workflow=run_id, workflow__name__icontains=name) if run_id else named), False
 
     def prepare_rows(self, viewer: Viewer, rows: list[Any]) -> None:
         runs, now = Workflow.objects.only("name").in_bulk({step.workflow_id for step in rows}), now_us()
@@ -93,7 +96,7 @@ class StepAdmin(RunPartAdmin[Step]):
             "title": f"{step.visit}. {step.name}",
             "live": step.status == StepStatus.RUNNING or step.busy,
             "badge": card["badge"],
-            "facts": [fact for fact in facts if fact[1]],
+            "facts": facts,
             "step": card | {"url": ""},
             "setback": cards.setback_card(viewer, step),
             "error": step.error if viewer.sees_data else "",

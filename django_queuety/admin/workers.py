@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib import admin
 from django.utils.html import format_html
 from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext
 
 from django_queuety.admin import marks
 from django_queuety.admin.base import Context, ReadOnlyAdmin
@@ -12,8 +13,7 @@ from django_queuety.admin.listing import BoundedChangeList
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Step, Worker, Workflow
 from django_queuety.reports import wording
-from django_queuety.reports.workers import held_steps, now_us, slots
-from django_queuety.vocabulary import JobStatus
+from django_queuety.reports.workers import held_steps, now_us
 
 
 class WorkerAdmin(ReadOnlyAdmin[Worker]):
@@ -47,9 +47,8 @@ class WorkerAdmin(ReadOnlyAdmin[Worker]):
 
     @admin.display(description=_("load"))
     def load(self, worker: Worker) -> str:
-        label = _("%(jobs)s in hand, of %(slots)s slots") % {"jobs": worker.running, "slots": slots(worker)}
-        counts = {JobStatus.RUNNING: worker.running, JobStatus.PENDING: max(0, slots(worker) - worker.running)}
-        return marks.gauge(counts, label)
+        """No share of its capacity: a heartbeat does not say which jobs take threads and which take async slots."""
+        return ngettext("%s job in hand", "%s jobs in hand", worker.running) % wording.number(worker.running)
 
     @admin.display(description=_("capacity"))
     def capacity(self, worker: Worker) -> str:

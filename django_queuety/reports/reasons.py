@@ -21,6 +21,7 @@ _NOTICE_US = 2 * SECOND  # A shorter wait is a worker's ordinary delay.
 class Reason:
     code: str  # Stable, for programs.
     sentence: str
+    progressing: bool = False  # It runs as fast as its own limit allows.
 
     @property
     def needs_operator(self) -> bool:
@@ -77,12 +78,13 @@ def _limit(step: Step, plan: StepPlan, now: int) -> Reason | None:
         return Reason("backoff", sentence % values)
     if options.concurrency and step.running >= options.concurrency:
         sentence = _("It is at its limit of concurrency=%s: the next branch starts when one ends.")
-        return Reason("concurrency", sentence % options.concurrency)
+        return Reason("concurrency", sentence % options.concurrency, progressing=True)
     values = {"key": plan.rate_key or "", "rate": options.rate_limit or "", "when": wording.ahead(turn, now)}
     if options.rate_limit and turn > now + _NOTICE_US:
         return Reason("rate_limit", _("Its next turn under rate_limit=%(rate)s on “%(key)s” is at %(when)s.") % values)
     if options.rate_limit and turn > now - _NOTICE_US:
-        return Reason("rate_limit", _("It is paced by rate_limit=%(rate)s on “%(key)s”.") % values)
+        sentence = _("It is paced by rate_limit=%(rate)s on “%(key)s”.")
+        return Reason("rate_limit", sentence % values, progressing=True)
     if plan.rate_key and turn > now:
         return Reason("rate_key", _("RetryAfter has put the rate_key “%(key)s” on hold until %(when)s.") % values)
     if not step.running and max(step.served_us, turn, step.retry_us or 0) < now - _NOTICE_US:

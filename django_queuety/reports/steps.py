@@ -9,11 +9,11 @@ from django_queuety import completion
 from django_queuety.definition import StepPlan
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import previews
-from django_queuety.reports.pace import Pace, average_pace, current_pace, elapsed_us
+from django_queuety.reports.pace import Pace, elapsed_us, pace_of, paces
 from django_queuety.reports.previews import Preview
 from django_queuety.reports.reasons import Reason, plan_of, why_waiting
 from django_queuety.reports.workers import Fleet
-from django_queuety.vocabulary import RunStatus, StepKind
+from django_queuety.vocabulary import ForEachMode, RunStatus, StepKind, StepStatus
 
 FAN_OUTS = (StepKind.FOR_EACH.value, StepKind.PARALLEL.value)
 _WINNER_SHOWN = 600
@@ -45,15 +45,19 @@ class StepSummary:
         return completion.tolerated(self.plan.options.max_failures, self.step.total)
 
 
+def is_race(step: Step) -> bool:
+    """Whether winning means anything. In mode `all`, the winner is only the first success."""
+    return step.mode != ForEachMode.ALL
+
+
 def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: bool) -> list[StepSummary]:
     """`steps` are rows of `run`, of any kind."""
     winners, summaries, now = _winners(steps, with_data), [], fleet.now_us
+    held = StepStatus.RUNNING if run.status == RunStatus.PAUSED else None
+    rates = paces([step for step in steps if step.kind in FAN_OUTS and step.status != held], now)
     for step in steps:
-        plan, pace = plan_of(run, step), None
-        if step.kind in FAN_OUTS and step.number == run.current_number:
-            pace = None if run.status == RunStatus.PAUSED else current_pace(step, plan.needed, now)
-        elif step.kind in FAN_OUTS:
-            pace = average_pace(step, now)
+        plan = plan_of(run, step)
+        pace = pace_of(step, plan.needed, rates[step.pk]) if step.pk in rates else None
         reason = why_waiting(run, step, fleet)
         summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winners.get(step.pk), reason))
     return summaries

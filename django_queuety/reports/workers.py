@@ -28,11 +28,6 @@ def live_fleet() -> Fleet:
     return Fleet(now, list(Worker.objects.filter(expires_us__gt=now).order_by("started_us")))
 
 
-def slots(worker: Worker) -> int:
-    """How many jobs it can run at once, `def` and `async def` together."""
-    return worker.processes * (worker.threads + worker.async_slots)
-
-
 def held_steps(worker: Worker, most: int = 50) -> list[tuple[Step, int]]:
     """The steps that it holds jobs of, each with how many."""
     steps = Step.every.filter(busy=True, leases__contains=f"[{worker.pk},[").select_related("workflow").order_by()

@@ -86,3 +86,18 @@ def test_long_values_do_not_widen_a_narrow_page(browse):
             assert page.evaluate("document.querySelector('#content').scrollWidth") <= 375
 
     browse(script, viewport={"width": 375, "height": 700})
+
+
+def test_a_long_error_leaves_room_for_the_item_in_the_list_of_jobs(browse):
+    def fail(count):
+        return flows.finished(flows.fan_out(flows.quote, max_attempts=1), {"items": ["x" * count]})
+
+    short, long = fail(26), fail(200)
+
+    def script(page):
+        page.goto(url("job", "changelist"))
+        item = page.locator("tr", has_text=str(short)).locator(".field-branch_item code")
+        expect(page.locator("#result_list")).to_contain_text(str(long))
+        assert item.evaluate("code => code.getClientRects().length") == 1
+
+    browse(script, viewport={"width": 1280, "height": 800})

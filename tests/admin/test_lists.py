@@ -16,9 +16,9 @@ def test_a_row_tells_how_the_run_stands(admin_client, failed_run):
     done = finished(flows.indexer(), {"count": 3})
     waiting = flows.fan_out(queue="rare").dispatch({"items": [1, 2]})
     shown = text(admin_client.get(RUNS))
-    assert f"{failed_run} failed fetch 10 of 10 branches 6 succeeded 4 failed winner #0" in shown
+    assert f"{failed_run} failed fetch 10 of 10 branches ended 6 succeeded 4 failed winner #0 (first success)" in shown
     assert f"{done} completed publish step 3 of 3 3 succeeded winner #0" in shown
-    assert f"{waiting} running each 0 of 2 branches No worker is serving the queue “rare”." in shown
+    assert f"{waiting} running each 0 of 2 branches ended No worker is serving the queue “rare”." in shown
 
 
 def test_runs_are_filtered_and_searched(admin_client, failed_run):
@@ -30,6 +30,8 @@ def test_runs_are_filtered_and_searched(admin_client, failed_run):
         ({"created_at__gte": "2000-01-01 00:00Z"}, [other, failed_run]),
         ({"created_at__lt": "2000-01-01 00:00Z"}, []),
         ({"q": f"#{failed_run.pk}"}, [failed_run]),
+        ({"q": str(failed_run)}, [failed_run]),
+        ({"q": f"fan #{failed_run.pk}"}, []),
         ({"q": "INDEX_"}, [failed_run]),
         ({"q": "order-x"}, [other]),
         ({"q": "nightly"}, [other]),
@@ -48,7 +50,7 @@ def test_steps_and_jobs_are_filtered(admin_client, failed_run):
     def names(address, **query):
         return [str(row) for row in listed(admin_client.get(address, query))]
 
-    assert names(STEPS, run=failed_run.pk) == ["plan", "fetch"]
+    assert names(STEPS, run=failed_run.pk) == names(STEPS, q=str(failed_run))[::-1] == ["plan", "fetch"]
     assert names(STEPS, status__exact="failed") == names(STEPS, failures="some") == names(STEPS, q="fet") == ["fetch"]
     assert names(STEPS, run=failed_run.pk + 99) == names(JOBS, run=failed_run.pk + 99) == names(JOBS, step=10**15) == []
     assert names(JOBS, step=fetch.pk, status="failed") == ["fetch[1]", "fetch[2]", "fetch[4]", "fetch[7]"]
@@ -111,7 +113,11 @@ def test_workers_show_their_queues_load_and_work(admin_client, worker, probe):
     row = Worker.objects.get()
     flows.wait_for(run, succeeded=1, running=2)
     shown = text(admin_client.get(url("worker", "changelist")))
-    assert f"{row} live default, mail" in shown and "of 7 slots" in shown and " ago" in shown
+    assert (
+        f"{row} live default, mail" in shown
+        and " in hand 1 \N{MULTIPLICATION SIGN} (2 threads + 5 async)" in shown
+        and " ago" in shown
+    )
     assert f"{run} each 2" in text(admin_client.get(page_of(row)))
     assert [job.index for job in listed(admin_client.get(JOBS, {"status": "running"}))] == [2, 1]
     assert "Time left" in text(admin_client.get(page_of(run)))

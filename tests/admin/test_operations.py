@@ -7,7 +7,7 @@ from django.contrib.admin.models import LogEntry
 from django.db import connection, models
 from django.test.utils import CaptureQueriesContext
 
-from django_queuety import cancel_workflow
+from django_queuety import cancel_workflow, retry_workflow
 from django_queuety.admin import bulk
 from django_queuety.models import Attempt, Job, Step, Workflow
 from django_queuety.testing import drain
@@ -65,6 +65,45 @@ def test_a_double_click_and_a_stale_page_get_a_message(admin_client, failed_run)
     assert "It may have been deleted" in notices(admin_client.post(missing, follow=True))[0]
 
 
+@pytest.mark.parametrize("verb", ["retry", "cancel", "delete"])
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_confirmation_of_an_earlier_failure_does_nothing(admin_client, failed_run, verb, in_bulk):
+    address = url("workflow", "changelist") if in_bulk else page_of(failed_run, verb)
+
+    def ask():
+        page = act(admin_client, f"{verb}_selected", [failed_run]) if in_bulk else admin_client.get(address)
+        return dict(page.context["hidden"], post="yes")
+
+    old = ask()
+    retry_workflow(failed_run)
+    drain()
+    [said] = notices(admin_client.post(address, old, follow=True))
+    assert said.startswith(f"Nothing was done to {failed_run}: it has changed since you were asked.")
+    assert statuses(failed_run) == ["failed"] and not LogEntry.objects.exists()
+    admin_client.post(address, ask())
+    assert statuses(failed_run) != ["failed"]
+
+
+@pytest.mark.parametrize(("verb", "after"), [("pause", "paused"), ("cancel", "cancelled")])
+def test_a_run_that_has_only_progressed_can_still_be_stopped(admin_client, worker, probe, verb, after):
+    run = flows.workflow("two").then(flows.publish).for_each("items", flows.hold).dispatch({"items": [1, 2]})
+    form = dict(admin_client.get(page_of(run, verb)).context["hidden"])
+    worker()
+    flows.wait_for(run, name="hold", succeeded=1, running=1)
+    assert notices(admin_client.post(page_of(run, verb), form, follow=True)) == [f"{after.capitalize()} {run}."]
+    assert statuses(run) == [after]
+
+
+def test_skipped_runs_are_named_up_to_a_limit(admin_client, monkeypatch):
+    monkeypatch.setattr(bulk, "_MOST_NAMED", 2)
+    hopeless = [finished(flows.fan_out(), {"no items": 1}) for _ in range(3)]
+    live = [flows.fan_out().dispatch({"items": [1]}) for _ in range(3)]
+    named = f"3 runs are skipped, because they are running: #{live[0].pk}, #{live[1].pk} and 1 more."
+    assert named in text(act(admin_client, "retry_selected", hopeless + live))
+    said = notices(act(admin_client, "retry_selected", hopeless + live, post="yes"))
+    assert (said[0], said[3:]) == (named, [f"Also skipped: #{hopeless[2].pk}."])
+
+
 def test_a_retry_that_cannot_help_says_why(admin_client):
     hopeless = finished(flows.fan_out(), {"no items": 1})
     assert "No job could help" in notices(admin_client.post(page_of(hopeless, "retry"), follow=True))[0]
@@ -79,8 +118,8 @@ def test_bulk_retry_of_a_mixed_selection_reports_what_it_skipped(admin_client, f
     assert "This applies to 2 runs." in text(act(admin_client, "retry_selected", runs))
     assert statuses(*runs) == ["failed", "failed", "completed"]
     done, wrong_status, hopeless = notices(act(admin_client, "retry_selected", runs, post="yes"))
-    assert (done, wrong_status) == ("Runs retried: 1.", "1 run is skipped: it is completed.")
-    assert hopeless.startswith(f"{runs[1]} was not retried. No job could help")
+    assert (done, wrong_status) == ("Runs retried: 1.", f"1 run is skipped, because it is completed: #{runs[2].pk}.")
+    assert hopeless.startswith(f"Run {runs[1]} was not retried. No job could help")
     assert statuses(*runs) == ["running", "failed", "completed"]
 
 
@@ -122,8 +161,8 @@ def test_a_run_with_work_left_cannot_be_deleted(admin_client, failed_run, signal
     assert "btn-delete" not in admin_client.get(page_of(live)).content.decode()
     assert "is live" in notices(admin_client.post(page_of(live, "delete"), follow=True))[0]
     said = notices(act(admin_client, "delete_selected", [failed_run, live, signalling], post="yes"))
-    assert said[:2] == ["Runs deleted: 1.", "1 run is skipped: it is running."]
-    assert said[2].startswith(f"{signalling} was not deleted")
+    assert said[:2] == ["Runs deleted: 1.", f"1 run is skipped, because it is running: #{live.pk}."]
+    assert said[2].startswith(f"Run {signalling} was not deleted")
     assert statuses(failed_run, live, signalling) == [None, "running", "cancelled"]
     drain()
     assert notices(act(admin_client, "delete_selected", [signalling], post="yes")) == ["Runs deleted: 1."]

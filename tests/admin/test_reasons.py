@@ -49,6 +49,9 @@ def test_each_limit_is_named(worker, probe, admin_client):
 
     assert settled_reason(elsewhere, "no_worker")
     assert "concurrency=2" in settled_reason(capped, "concurrency")
+    calm, stuck = (admin_client.get(page_of(run)) for run in (capped, elsewhere))
+    assert "concurrency=2" in text(calm) and "Why is it waiting?" not in text(calm)
+    assert b'id="q-reason" class="q-banner q-pending"' in calm.content and "Why is it waiting?" in text(stuck)
     assert "rate_limit=1/h on “api”" in settled_reason(paced, "rate_limit")
     assert "“shy” on hold until" in settled_reason(held, "rate_key")
     flows.wait_for(backing_off, next_index=4, running=0)

@@ -15,6 +15,7 @@ def test_a_failed_run_shows_its_counts_causes_and_what_a_retry_does(admin_client
     shown = text(response)
     assert "Total 10 Succeeded 6 Failed 4 Superseded 0 Running 0 Waiting 0" in shown
     assert "A retry runs 4 failed branches, keeps 6 results." in shown
+    assert "Winner Branch #0 (only the first success: every branch counts)" in shown
     assert "publish then · not visited" in shown
     groups = response.context["failures"]
     assert [(group["error_type"], group["count"]) for group in groups] == [("TimeoutError", 3), ("ValueError", 1)]

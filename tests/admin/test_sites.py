@@ -13,7 +13,7 @@ def test_everything_works_on_a_custom_site(admin_client):
     retry = url("workflow", "retry", run.pk, site="ops")
     assert {response.status_code for response in pages.values()} == {200}
     assert f"{retry}?" in pages
-    assert notices(admin_client.post(retry, follow=True)) == [f"{run}: Retried."]
+    assert notices(admin_client.post(retry, follow=True)) == [f"Retried {run}."]
 
 
 def test_the_app_and_its_reports_need_no_admin(manage):

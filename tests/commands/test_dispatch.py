@@ -22,6 +22,12 @@ def test_a_key_gives_the_same_run_again(queuety, flag):
     assert first == second == {"id": Workflow.objects.get().pk, "name": "single", "status": "running"}
 
 
+@pytest.mark.parametrize("flag", ["--idempotency-key", "--unique-key"])
+def test_it_says_when_a_held_key_started_nothing(queuety, flag):
+    first, second = (queuety("dispatch", SINGLE, flag, "monday") for _ in range(2))
+    assert second == f"Nothing was started: run {Workflow.objects.get().pk} already holds the key.\n{first}"
+
+
 @pytest.mark.parametrize("delay", ["2h", 7200, timedelta(hours=2)])
 def test_call_command_takes_keywords_as_text_or_values(queuety, delay):
     assert queuety("dispatch", SINGLE, state={"a": 1}, delay=delay, verbosity=0) == ""

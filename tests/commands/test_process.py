@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from devtools.postgres import Postgres
 from django_queuety import cancel_workflow
 from django_queuety.models import Workflow
 from tests.commands import flows
@@ -67,6 +68,23 @@ def test_watch_follows_a_run_to_its_end(manage, worker, probe):
     assert text.wait() == script.wait() == 0
     assert f"#] 3/3 hold\nRun {run.pk} (holding) is completed." in text.log and "\x1b" not in text.log
     assert json.loads(script.log)["status"] == "completed"
+
+
+@pytest.mark.postgresql
+def test_watch_outlasts_a_restart_but_nothing_starts_without_the_database(manage):
+    with Postgres(durable=False) as server:
+        there = {"database_url": server.create_database("watched")}
+        assert manage("migrate", "django_queuety", **there).wait() == 0
+        assert manage("queuety", "dispatch", "tests.commands.flows.single", **there).wait() == 0
+        watcher = manage("queuety", "status", 1, "--watch", **there)
+        watcher.wait_for_log("] 0/1 echo")
+        server.stop()
+        watcher.wait_for_log("The database does not answer.")
+        for late in [manage("queuety", "status", 1, "--watch", **there), manage("queuety_worker", **there)]:
+            assert late.wait() == 1 and "Cannot use database" in late.log
+        server.start()
+        assert manage("queuety", "cancel", 1, **there).wait() == watcher.wait() == 0
+    assert watcher.log.count("does not answer") == 1 and "is cancelled" in watcher.log
 
 
 def test_on_a_terminal_the_bar_fits_one_line_and_is_redrawn(transactional_db):

@@ -58,7 +58,7 @@ def test_it_takes_old_ended_runs_and_failed_ones_only_when_asked(queuety):
     assert left() == {failed.pk, recent.pk, running.pk, paused.pk} and not left() & {completed.pk, cancelled.pk}
 
     said = queuety("prune", older_than=timedelta(0), include_failed=True, name="fan")
-    assert "] 1/3 runs and jobs deleted\n" in said and said.endswith("Deleted 1 run and 2 jobs.\n")
+    assert said.endswith("#] 3/3 runs and jobs deleted\nDeleted 1 run and 2 jobs.\n")
     assert left() == {recent.pk, running.pk, paused.pk} and not Attempt.objects.exists()
 
 

@@ -25,6 +25,7 @@ def test_status_gives_counts_grouped_failures_and_the_retry(queuety):
         line.split()[:10] for line in text.splitlines()
     ]
     assert "2 x PermanentError in fan, at " in text and "    Branch 1: first\n" in text
+    assert "Winner of fan (only the first success): branch 0" in text
     assert "runs 2 failed branches, keeps 3 results" in text
     assert "Traceback" not in text and "raise PermanentError(item)" in queuety("status", run.pk, "-v", "2")
 
@@ -91,7 +92,7 @@ def test_list_filters_and_pages_newest_first(queuety, monkeypatch):
     assert ids() == [*done, failed.pk]
     assert ids("--limit", 3) == done[:3]
     assert ids("--status", "Failed, paused") == ids("--name", "fan") == [failed.pk]
-    assert queuety("list", "--status", "failed").splitlines()[1].split()[1:5] == ["fan", "failed", "fan", "1/2"]
+    assert queuety("list", "--status", "failed").splitlines()[1].split()[3:7] == ["fan", "2/2", "(1", "failed)"]
     assert "There are more" in queuety("list", "--limit", 4) and "more" not in queuety("list", "--limit", 5)
     with pytest.raises(CommandError, match="Did you mean 'cancelled'"):
         queuety("list", "--status", "canceled")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandError
+from django.utils import timezone
 
 from django_queuety.builder import WorkflowBuilder
 from django_queuety.conf import did_you_mean
@@ -30,12 +31,17 @@ class Dispatch(Subcommand):
 
     def run(self, options: Namespace, out: Terminal) -> None:
         flow, state = _find(options.path), _read_state(options)
+        began = timezone.now()
         try:
             run = flow.dispatch(
                 state, idempotency_key=options.idempotency_key, unique_key=options.unique_key, delay=options.delay
             )
         except ValueError as error:
             raise CommandError(error) from error
+        has_key = options.idempotency_key is not None or options.unique_key is not None
+        # A new run is stamped by this process's clock, during the call.
+        if has_key and not options.json and not began <= run.created_at <= timezone.now():
+            out.note(f"Nothing was started: run {run.pk} already holds the key.")
         announce(run, options, out)
 
 

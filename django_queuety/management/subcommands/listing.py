@@ -7,6 +7,7 @@ from django_queuety.management.subcommands.base import Subcommand
 from django_queuety.management.subcommands.documents import run_document
 from django_queuety.management.terminal import Terminal, local_time
 from django_queuety.models import Step, Workflow
+from django_queuety.reports.pace import ended
 from django_queuety.reports.reasons import Reason, why_waiting
 from django_queuety.reports.runs import light_runs
 from django_queuety.reports.steps import FAN_OUTS, current_steps
@@ -60,7 +61,9 @@ def _newest(options: Namespace, most: int) -> Iterator[tuple[Workflow, Step, Rea
 
 
 def _row(run: Workflow, step: Step, reason: Reason | None) -> tuple[object, ...]:
-    place = f"{step.name} {step.succeeded:,}/{step.total:,}" if step.kind in FAN_OUTS else step.name
+    place = step.name
+    if step.kind in FAN_OUTS:
+        place += f" {ended(step):,}/{step.total:,}" + (f" ({step.failed:,} failed)" if step.failed else "")
     note = str(reason or run.error)
     if len(note) > _NOTE_LENGTH:
         note = f"{note[:_NOTE_LENGTH]}..."

@@ -44,11 +44,13 @@ class Prune(Subcommand):
 
 
 def _delete(old: QuerySet[Workflow], total: int, out: Terminal, *, show: bool) -> tuple[int, int]:
-    session, runs, jobs = db.borrow(), 0, 0
+    session, runs, jobs, label = db.borrow(), 0, 0, "runs and jobs deleted"
     for batch in prune(session, old):
         runs, jobs = runs + len(batch.runs), jobs + batch.jobs
         if show:  # The jobs of an interrupted deletion come on top of the total.
-            out.progress(runs + jobs, max(total, runs + jobs), "runs and jobs deleted")
+            out.progress(runs + jobs, max(total, runs + jobs), label)
+    if show and runs + jobs:
+        out.progress(runs + jobs, runs + jobs, label, last=True)
     forget_idle_rates(session)
     return runs, jobs
 

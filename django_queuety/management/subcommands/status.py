@@ -2,14 +2,18 @@ import pprint
 import time
 from argparse import ArgumentParser, Namespace
 
+from django.db import Error
+
+from django_queuety import db
 from django_queuety.management import arguments
 from django_queuety.management.subcommands.base import Subcommand
 from django_queuety.management.subcommands.documents import COUNTS, report_document
 from django_queuety.management.terminal import Terminal, local_time
 from django_queuety.models import Workflow
 from django_queuety.reports import wording
+from django_queuety.reports.pace import ended
 from django_queuety.reports.runs import RunReport, light_runs, run_report
-from django_queuety.reports.steps import StepSummary
+from django_queuety.reports.steps import StepSummary, is_race
 from django_queuety.vocabulary import StepKind
 
 _WATCH_SECONDS = 0.5
@@ -27,8 +31,7 @@ class Status(Subcommand):
         while options.watch and report.run.is_live:
             if not options.json:
                 _draw(report, out)
-            time.sleep(_WATCH_SECONDS)
-            report = _read(options.id)
+            report = _read_again(options, out)
         if options.json:
             out.json(report_document(report) | ({"state": report.run.state} if options.with_state else {}))
             return
@@ -50,6 +53,23 @@ def _read(run_id: int) -> RunReport:
     return run_report(run)
 
 
+def _read_again(options: Namespace, out: Terminal) -> RunReport:
+    """After a moment, and for as long as the database is away or locked."""
+    silent = options.json
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        try:
+            return _read(options.id)
+        except Error as error:
+            session = db.borrow()
+            if session.in_transaction or not (session.is_outage(error) or session.is_contention(error)):
+                raise
+            session.close()
+        if not silent:
+            out.note("The database does not answer. Trying again until it does.")
+        silent = True
+
+
 def _draw(report: RunReport, out: Terminal, *, last: bool = False) -> None:
     step, pace = report.current.step, report.current.pace
     notes = [step.name]
@@ -59,7 +79,7 @@ def _draw(report: RunReport, out: Terminal, *, last: bool = False) -> None:
         notes.append(f"{wording.rate(pace.per_second)}, {wording.duration(pace.left_us)} left")
     if report.reason:
         notes.append(str(report.reason))
-    out.progress(step.succeeded + step.failed + step.superseded, step.total, " | ".join(notes), last=last)
+    out.progress(ended(step), step.total, " | ".join(notes), last=last)
 
 
 def _show_run(report: RunReport, out: Terminal) -> None:
@@ -70,7 +90,7 @@ def _show_run(report: RunReport, out: Terminal) -> None:
         ("Finished", run.finished_at and local_time(run.finished_at)),
         ("Idempotency key", run.idempotency_key),
         ("Unique key", run.unique_key),
-        *(("Waiting", summary.reason) for summary in report.steps),
+        *(("Limit" if one.reason.progressing else "Waiting", one.reason) for one in report.steps if one.reason),
         ("Error", run.error),
         ("Retry", retry and (retry.obstacle or f"`manage.py queuety retry {run.pk}` {retry.summary}.")),
     ]
@@ -87,7 +107,8 @@ def _show_steps(report: RunReport, out: Terminal) -> None:
     for summary in report.steps:
         if (winner := summary.winner) and winner.item and winner.output:
             found = f"branch {winner.index}, item {winner.item.line}, output {winner.output.line}"
-            out.line(f"Winner of {summary.step.name}: {found}")
+            caveat = "" if is_race(summary.step) else " (only the first success)"
+            out.line(f"Winner of {summary.step.name}{caveat}: {found}")
 
 
 def _row(summary: StepSummary) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class JobRow(NamedTuple):
     losses: int
     deferrals: int
     interruptions: int
+    abandonments: int
     error_type: str
     error_message: str
     due_us: int | None = None

@@ -26,8 +26,8 @@ _CURRENT = (
 )
 _REQUEUE = (
     f"UPDATE {JOBS} SET status = 'pending', due_us = :now, cause = NULL, failures = 0, deferrals = 0,"
-    f" interruptions = 0, losses = CASE WHEN losses < {ISOLATE_AFTER_LOSSES} THEN 0 ELSE {ISOLATE_AFTER_LOSSES} END"
-    " WHERE "
+    " interruptions = 0, abandonments = 0,"
+    f" losses = CASE WHEN losses < {ISOLATE_AFTER_LOSSES} THEN 0 ELSE {ISOLATE_AFTER_LOSSES} END WHERE "
 )
 
 

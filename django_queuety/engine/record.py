@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from operator import itemgetter
+from typing import NamedTuple
 
 from django_queuety import backoff, conf
 from django_queuety.engine import rates
@@ -14,16 +15,27 @@ from django_queuety.vocabulary import JOB_STRIDE, JobStatus, StepKind
 
 ISOLATE_AFTER_LOSSES = 2
 FREE_DEFERRALS = 1000
-# Of its connection or its whole worker. Nobody knows which job, if any, was to blame, and running alone in a
-# process would not tell. But one that is there every time must still end.
 FREE_INTERRUPTIONS = 10
+# Nobody knows which job, if any, killed a whole worker, and running alone in a process would not tell.
+# A long job can be unlucky many times, but one that is there every time must still end.
+FREE_ABANDONMENTS = 100
 IMPORT_RETRY_US = SECOND
 
 # The lock makes an atomic handler that is about to commit either finish first or be refused.
 _READ = (
-    "SELECT id, status, failures, losses, deferrals, interruptions, error_type, error_message,"
+    "SELECT id, status, failures, losses, deferrals, interruptions, abandonments, error_type, error_message,"
     f" worker_id, stored_output, started_us, finished_us FROM {JOBS} WHERE id IN :ids FOR NO KEY UPDATE"
 )
+
+
+class _Stored(NamedTuple):
+    """A row of _READ. The output and the finish are there only if an atomic handler has committed."""
+
+    job: JobRow
+    worker: int | None
+    output: str
+    started_us: int
+    finished_us: int
 
 
 def cause_of(failure: Failure) -> int:
@@ -44,7 +56,7 @@ def record(changes: Changes, reports: Reports) -> None:
     jobs = {}
     if unsuccessful:
         changes.write_jobs()
-        jobs = {row[0]: row for row in changes.session.query(_READ, ids=unsuccessful)}
+        jobs = {row[0]: _Stored(JobRow(*row[:-4]), *row[-4:]) for row in changes.session.query(_READ, ids=unsuccessful)}
 
     for step, entries in accepted.items():
         if step.plan.needed or step.winner_index is None:
@@ -62,12 +74,13 @@ def record(changes: Changes, reports: Reports) -> None:
             step.running -= 1
             if end == SUCCEEDED:
                 step.outputs.append((first + index, payload, started + offset, finished + offset))
-            elif (row := jobs[first + index])[1] == JobStatus.SUCCEEDED:
+            elif (stored := jobs[first + index]).job.status == JobStatus.SUCCEEDED:
                 # An atomic handler committed, whatever became of its worker afterwards.
-                step.outputs.append((row[0], *row[9:]))
+                step.outputs.append((first + index, stored.output, stored.started_us, stored.finished_us))
             else:
-                times = started + offset if started else row[10], finished + offset if finished else changes.now
-                if cause := _set_back(changes, step, JobRow(*row[:8]), row[8], End(end), payload, times):
+                began = started + offset if started else stored.started_us
+                times = began, finished + offset if finished else changes.now
+                if cause := _set_back(changes, step, stored.job, stored.worker, End(end), payload, times):
                     causes[cause] += 1
                 continue
             step.succeeded += 1
@@ -140,9 +153,12 @@ def _excuse(changes: Changes, step: StepRow, job: JobRow, end: End, failure: Fai
             rates.hold(changes, key, changes.now + to_us(failure.delay))
         free = job.deferrals < FREE_DEFERRALS or step.kind == StepKind.SIGNAL  # It waits for a busy receiver.
         return job._replace(deferrals=job.deferrals + 1), end if free else End.FAILED, to_us(failure.delay)
-    if end in (End.INTERRUPTED, End.ABANDONED):
+    if end == End.ABANDONED:
+        free = job.abandonments < FREE_ABANDONMENTS
+        return job._replace(abandonments=job.abandonments + 1), end if free else End.FAILED, 0
+    if end == End.INTERRUPTED:
         free = job.interruptions < FREE_INTERRUPTIONS
-        delay = min(SECOND // 20 << min(job.interruptions, 10), 5 * SECOND) if end == End.INTERRUPTED else 0
+        delay = min(SECOND // 20 << min(job.interruptions, 10), 5 * SECOND)
         return job._replace(interruptions=job.interruptions + 1), end if free else End.FAILED, delay
     if end in (End.CRASHED, End.FROZEN):
         # A job that has been lost often enough runs alone, so its process's death is its own doing.

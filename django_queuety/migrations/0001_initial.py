@@ -173,6 +173,7 @@ class Migration(migrations.Migration):
                 ("losses", models.IntegerField(db_default=0)),
                 ("deferrals", models.IntegerField(db_default=0)),
                 ("interruptions", models.IntegerField(db_default=0)),
+                ("abandonments", models.IntegerField(db_default=0)),
                 ("cause", models.BigIntegerField(null=True)),
                 ("error_type", models.TextField(db_default="", verbose_name="error type")),
                 ("error_message", models.TextField(db_default="", verbose_name="error message")),

@@ -25,7 +25,8 @@ class Job(Timed):
     failures = models.IntegerField(db_default=0)  # Failed attempts since it began or the run was retried.
     losses = models.IntegerField(db_default=0)  # Times that its process died under it.
     deferrals = models.IntegerField(db_default=0)  # RetryAfter.
-    interruptions = models.IntegerField(db_default=0)  # Times that it lost its connection or its worker.
+    interruptions = models.IntegerField(db_default=0)  # Times that it lost its connection or a lock.
+    abandonments = models.IntegerField(db_default=0)  # Times that its whole worker went silent.
     cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
     error_type = models.TextField(_("error type"), db_default="")
     error_message = models.TextField(_("error message"), db_default="")

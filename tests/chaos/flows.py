@@ -97,7 +97,7 @@ def note_times(state, item, index):
 async def name_the_claim(state, item, index):
     """After a loss it lasts until the frozen worker is back, so that a late result finds the branch running."""
     job = await Job.objects.aget(step__workflow=current_job.workflow_id, step__name="fan", index=index)
-    await asyncio.sleep(5 if job.interruptions else 2.5)
+    await asyncio.sleep(5 if job.interruptions or job.abandonments else 2.5)
     return job.token
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 BACKOFF = DEFERRAL = 1
-FREE = {"crashed": 2, "abandoned": 10, "interrupted": 10}  # How often each costs no attempt.
+FREE = {"crashed": 2, "abandoned": 100, "interrupted": 10}  # How often each costs no attempt.
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ class Model:
             return
         branch.status, branch.due, branch.perhaps_due = "pending", self.now, how == "interrupted"
         if how in FREE:
-            kind = "losses" if how == "crashed" else "interruptions"
+            kind = "losses" if how == "crashed" else how
             branch.setbacks[kind] += 1
             how = "failed" if branch.setbacks[kind] > FREE[how] else how
         if how == "deferred":

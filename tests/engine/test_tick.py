@@ -40,10 +40,10 @@ def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(dr
     assert ([claim.task.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
 
 
-def test_the_jobs_of_lost_workers_stay_free_ten_times_and_never_queue_for_a_process_of_their_own(driver):
+def test_the_jobs_of_lost_workers_stay_free_100_times_and_never_queue_for_a_process_of_their_own(driver):
     worker, run = driver(), fan_out(max_attempts=1).dispatch({"items": [0] * 3})
     claims = worker.tick(slots=3).claims
-    for _ in range(10):
+    for _ in range(100):
         claims = worker.tick(reports_for(claims, End.ABANDONED), slots=3).claims
         assert [(len(claim.branches), claim.isolated) for claim in claims] == [(3, False)]
     assert [ended.id for ended in worker.tick(reports_for(claims, End.ABANDONED)).ended_runs] == [run.pk]

@@ -62,7 +62,9 @@ class SQLiteSession(Session):
     def _begin(self) -> None:
         self._last_ids = {}
         # The write lock must come before the first read, whatever mode the caller's transaction began in.
-        self.defer("BEGIN IMMEDIATE" if self.owned else "DELETE FROM django_queuety_workflow WHERE 0")
+        self.defer(
+            "BEGIN IMMEDIATE" if self.owned else "UPDATE django_queuety_workflow SET visits = visits WHERE id = 0"
+        )
 
     def _commit(self) -> None:
         self.query("COMMIT")

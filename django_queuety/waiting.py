@@ -32,6 +32,7 @@ _READ = (
     f"SELECT id, {', '.join(_FIELDS)}, CASE WHEN status IN {LIVE} THEN '' ELSE stored_state END"
     " FROM django_queuety_workflow WHERE id IN :ids"
 )
+_QUICKEST_POLL, _SLOWEST_POLL = 0.005, 0.1
 _IDLE_SECONDS = 2.0  # Then the connection is closed, so that it keeps no test database from being dropped.
 
 
@@ -149,15 +150,19 @@ class _Watcher:
         descriptor = session.listen(ENDED_CHANNEL)
         if descriptor is not None:
             selector.register(descriptor, selectors.EVENT_READ)
-        interval = session.poll_interval if descriptor is not None else min(session.poll_interval, 0.1)
-        next_poll, last_needed = 0.0, time.monotonic()
+        last_poll = 0.0
+        last_needed = last_arrival = time.monotonic()
         while time.monotonic() < last_needed + _IDLE_SECONDS or not self._retire():
             hints = session.notifications()
             now = time.monotonic()
             with self._lock:
                 wanted, self._unchecked = self._unchecked, set()
-                if now >= next_poll or "" in hints:
-                    wanted, next_poll = set(self._waiters), now + interval
+                last_arrival = now if wanted else last_arrival
+                interval = session.poll_interval
+                if descriptor is None:  # Polling is all there is, so add only a small share to any wait.
+                    interval = min(interval, max(_QUICKEST_POLL, min((now - last_arrival) / 20, _SLOWEST_POLL)))
+                if now >= last_poll + interval or "" in hints:
+                    wanted, last_poll = set(self._waiters), now
                 elif hints:
                     wanted |= {run_id for hint in hints for run_id in _ids(hint) if run_id in self._waiters}
                 if self._waiters:
@@ -166,7 +171,7 @@ class _Watcher:
                 futures = {run_id: list(self._waiters[run_id]) for run_id in wanted & self._waiters.keys()}
             if futures:
                 _deliver(_read_ended(session, futures), futures)
-            elif any(key.fileobj is ear for key, _ in selector.select(min(next_poll - now, _IDLE_SECONDS))):
+            elif any(key.fileobj is ear for key, _ in selector.select(min(last_poll + interval - now, _IDLE_SECONDS))):
                 ear.recv(4096)
 
     def _retire(self) -> bool:

@@ -4,6 +4,7 @@ The engine writes each statement once, in SQL that both databases share, plus:
 
     :name                        a parameter
     x IN :name                   membership of a list parameter
+    x IS TRUE                    a flag that a partial index is on, as one of the terms joined by AND
     NOW_US                       the database's clock
     FOR NO KEY UPDATE ...        row locks, which SQLite does without
 """
@@ -26,6 +27,7 @@ Params = Mapping[str, Any]
 Statement = tuple[str, Any]
 
 PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
+FLAG = re.compile(r"([\w.]+) IS TRUE")
 MEMBERSHIP = re.compile(r" IN (:\w+)")
 
 

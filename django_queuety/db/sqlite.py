@@ -9,7 +9,7 @@ from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_queuety.db.session import MEMBERSHIP, PARAMETER, Row, Session, Statement
+from django_queuety.db.session import FLAG, MEMBERSHIP, PARAMETER, Row, Session, Statement
 
 _NOW_US = "(CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)"
 _HANDLER_BUSY_SECONDS = 600
@@ -19,6 +19,8 @@ _OWN_BUSY_MS = 1000  # A worker's bookkeeping comes back to its children this of
 @lru_cache(maxsize=256)
 def _translate(sql: str) -> str:
     sql = PARAMETER.sub(r"%(\1)s", MEMBERSHIP.sub(r" IN (SELECT value FROM json_each(\1))", sql))
+    # A partial index is used only if a term matches its condition, which Django's versions spell in two ways.
+    sql = FLAG.sub(r"\1 AND \1 = 1", sql)
     for clause in (" SKIP LOCKED", " FOR NO KEY UPDATE OF w, s", " FOR NO KEY UPDATE"):
         sql = sql.replace(clause, "")
     return sql.replace("NOW_US", _NOW_US)

@@ -14,7 +14,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import DiagnosticField, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from django_queuety.db.session import MEMBERSHIP, PARAMETER, Row, Statement
+from django_queuety.db.session import FLAG, MEMBERSHIP, PARAMETER, Row, Statement
 
 _NOW_US = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)"
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither costs a system call to set up.
@@ -27,6 +27,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 @lru_cache(maxsize=256)
 def translate(sql: str) -> str:
     """The engine's SQL as PostgreSQL's, with `%(name)s` parameters."""
+    sql = FLAG.sub(r"\1", sql)
     return PARAMETER.sub(r"%(\1)s", MEMBERSHIP.sub(r" = ANY(\1)", sql)).replace("NOW_US", _NOW_US)
 
 

@@ -67,7 +67,7 @@ def find_strays(session: Session, worker: int, in_hand: Collection[LeaseKey], *,
     These are the leases of silent workers, and the caller's own from a commit whose answer it never got.
     """
     # Steps first: a worker registers before it claims, so any owner seen here that lives is in the second list.
-    steps = session.query(f"SELECT id, leases FROM {STEPS} WHERE busy")
+    steps = session.query(f"SELECT id, leases FROM {STEPS} WHERE busy IS TRUE")
     live = {row[0] for row in session.query(f"SELECT id FROM {WORKERS} WHERE expires_us > NOW_US")}
     reports: Reports = {}
     for step_id, text in steps:
@@ -92,6 +92,11 @@ def has_work(session: Session, queues: Sequence[str]) -> bool:
     ours = " AND (queue IN :queues OR pool = 'signal')" if queues else ""
     # A job that waits for its turn under a rate limit is due. A dispatch delay, in contrast, ends at `started_us`.
     in_line = "wake_us = not_before_us AND not_before_us > started_us"
-    lines = (f"busy{ours}", f"ready{ours}", "wake_us <= NOW_US + :skew", f"wake_us IS NOT NULL AND {in_line}{ours}")
+    lines = (
+        f"busy IS TRUE{ours}",
+        f"ready IS TRUE{ours}",
+        "wake_us <= NOW_US + :skew",
+        f"wake_us IS NOT NULL AND {in_line}{ours}",
+    )
     sql = "SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {STEPS} WHERE {where})" for where in lines)
     return bool(session.query(sql, queues=list(queues), skew=session.skew_us)[0][0])

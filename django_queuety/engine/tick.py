@@ -112,7 +112,9 @@ def _survey_sql(pools: tuple[str, ...], queue_count: int, shuns: bool) -> str:
     for pool in pools:
         queues = [f" AND s.queue = :queue_{n}" for n in range(queue_count)] if pool != Pool.SIGNAL else []
         for queue in queues or [""]:
-            where = f"s.ready AND s.pool = '{pool}'{queue}" + (" AND NOT s.handler IN :shunned" if shuns else "")
+            where = f"s.ready IS TRUE AND s.pool = '{pool}'{queue}" + (
+                " AND NOT s.handler IN :shunned" if shuns else ""
+            )
             lines.append((pool, f"{where} ORDER BY s.priority DESC, s.served_us", f":most_{pool}"))
     firsts = ", ".join(f"(SELECT s.id FROM {STEPS} s WHERE {where} LIMIT 1)" for _, where, _ in lines)
     sources = [("reported", "s.id IN :reported")] + [(lane, f"{where} LIMIT {most}") for lane, where, most in lines]

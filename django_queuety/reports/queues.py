@@ -13,7 +13,9 @@ from django_queuety.vocabulary import JOB_STRIDE
 _MINUTE_US = 60 * SECOND
 
 # Every step with work is in one of three partial indexes. Asking each apart is what keeps history unread.
-_ACTIVE = " UNION ".join(f"SELECT id FROM {STEPS} WHERE {where}" for where in ("ready", "busy", "wake_us > 0"))
+_ACTIVE = " UNION ".join(
+    f"SELECT id FROM {STEPS} WHERE {where}" for where in ("ready IS TRUE", "busy IS TRUE", "wake_us > 0")
+)
 # `engine.rows.may_start`, for the steps that are not signals.
 _MAY_START = "s.status = 'running' AND (s.kind = 'on_failure' OR (w.status = 'running' AND w.cleanup = ''))"
 _LOAD = f"""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from django_queuety.db.session import Row
 from django_queuety.engine.changes import Changes
-from django_queuety.engine.messages import Branch, Claim, Task
+from django_queuety.engine.messages import Assignment, Branch, Claim
 from django_queuety.engine.rates import Rates
 from django_queuety.engine.record import ISOLATE_AFTER_LOSSES
 from django_queuety.engine.rows import JOBS, StepRow
@@ -94,15 +94,15 @@ def _claim_branches(changes: Changes, step: StepRow, count: int, requeued: list[
         due = [row for row in requeued[:count] if row[1] <= changes.now]
         step.retry_us = requeued[len(due)][1] if len(requeued) > len(due) else None
         for job_id, _, failures, losses, item in due:
-            groups[losses >= ISOLATE_AFTER_LOSSES].append((job_id % JOB_STRIDE, item, failures + 1))
+            groups[losses >= ISOLATE_AFTER_LOSSES].append(Branch(job_id % JOB_STRIDE, item, failures + 1))
         count -= len(due)
     first, stop = step.next_index, min(step.next_index + count, step.total)
     if first < stop:
         items = step.items(first, stop)
-        groups[False] += [(index, item, 1) for index, item in enumerate(items, first)]
+        groups[False] += [Branch(index, item, 1) for index, item in enumerate(items, first)]
         step.result_bytes += sum(map(len, items[step.expanded - first :]))
 
-    claims, task, base = [], _task(step), step.first_job
+    claims, assignment, base = [], _assignment(step), step.first_job
     deadline_in = None if step.deadline_us is None else step.deadline_us - changes.now
     for isolated, branches in groups.items():
         step.claims = token = step.claims + 1
@@ -111,13 +111,13 @@ def _claim_branches(changes: Changes, step: StepRow, count: int, requeued: list[
         step.held.add(token, changes.worker, [branch[0] for branch in branches])
         changes.claimed_jobs += [(base + n, token) for n, _, _ in branches if n < step.expanded]
         changes.started_jobs += [(base + n, step.id, n, token, item) for n, item, _ in branches if n >= step.expanded]
-        claims.append(Claim(task, token, branches, isolated, deadline_in))
+        claims.append(Claim(assignment, token, branches, isolated, deadline_in))
     step.next_index, step.expanded = stop, max(stop, step.expanded)
     return claims
 
 
-def _task(step: StepRow) -> Task:
+def _assignment(step: StepRow) -> Assignment:
     run = step.run
     state, names = ({}, "") if step.kind == StepKind.SIGNAL else (run.contents.state, run.contents.plan.names)
     key = f"{run.uid}-{step.number}"
-    return Task(run.id, step.id, run.revision, step.name, key, step.plan, state, step.argument, names)
+    return Assignment(run.id, step.id, run.revision, step.name, key, step.plan, state, step.argument, names)

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from django_queuety.codec import Entries
 from django_queuety.definition import StepPlan
 
 
 class End(IntEnum):
-    """How an attempt ended, when not in success."""
+    """How an attempt ended."""
 
+    SUCCEEDED = 0
     FAILED = 1  # It costs an attempt.
     FATAL = 2  # It fails the job for good.
     DEFERRED = 3  # RetryAfter.
@@ -22,9 +23,6 @@ class End(IntEnum):
     ABANDONED = 9  # Its worker went silent.
 
 
-SUCCEEDED: Final = 0
-
-
 class Failure(NamedTuple):
     error_type: str
     message: str
@@ -33,18 +31,34 @@ class Failure(NamedTuple):
     delay: float = 0.0  # Seconds, for DEFERRED.
 
 
-# Index; SUCCEEDED or an End; the stored output, a Failure or None; start and finish on `units.monotonic_us`.
-# Plain tuples, because there is one for every job.
-Outcome = tuple[int, int, Any, int, int]
-# Index, stored item, attempt.
-Branch = tuple[int, str, int]
-# Step id, token.
-LeaseKey = tuple[int, int]
+class Outcome(NamedTuple):
+    """The end of one attempt. Its times are on the clock of `units.monotonic_us`."""
+
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody needs.
+    end: End
+    payload: Any = None  # The stored output of a success, nothing for RETURNED, and otherwise a Failure.
+    started_us: int | None = None  # None if the handler was never called, or nobody knows when.
+    finished_us: int | None = None  # None stands for the moment at which it is recorded.
+
+
+class Branch(NamedTuple):
+    """One claimed job."""
+
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody needs.
+    item: str  # As it is stored.
+    attempt: int
+
+
+class LeaseKey(NamedTuple):
+    step_id: int
+    token: int
+
+
 # The outcomes that await recording.
 Reports = dict[LeaseKey, list[Outcome]]
 
 
-class Task(NamedTuple):
+class Assignment(NamedTuple):
     """What the branches of one step have in common."""
 
     workflow_id: int
@@ -64,7 +78,7 @@ class Task(NamedTuple):
 
 @dataclass(slots=True)
 class Claim:
-    task: Task
+    assignment: Assignment
     token: int
     branches: list[Branch]
     isolated: bool  # Each must run alone in a process.
@@ -72,7 +86,7 @@ class Claim:
 
     @property
     def key(self) -> LeaseKey:
-        return self.task.step_id, self.token
+        return LeaseKey(self.assignment.step_id, self.token)
 
 
 class StepView(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from django_queuety import conf
 from django_queuety.db import Session
-from django_queuety.engine.messages import End, Failure, LeaseKey, Reports, StepView
+from django_queuety.engine.messages import End, Failure, LeaseKey, Outcome, Reports, StepView
 from django_queuety.engine.rows import STEPS, STEPS_WITH_RUNS, WORKERS, may_start
 from django_queuety.leases import Leases
 from django_queuety.units import to_us
@@ -75,7 +75,9 @@ def find_strays(session: Session, worker: int, in_hand: Collection[LeaseKey], *,
         for token, owner in leases.owners().items():
             if (step_id, token) not in in_hand if owner == worker else judge_others and owner not in live:
                 end, failure = (End.RETURNED, None) if owner == worker else (End.ABANDONED, _SILENT)
-                reports[step_id, token] = [(index, end, failure, 0, 0) for index in sorted(leases.held(token))]
+                reports[LeaseKey(step_id, token)] = [
+                    Outcome(index, end, failure) for index in sorted(leases.held(token))
+                ]
     return reports
 
 

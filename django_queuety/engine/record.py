@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django_queuety import backoff, conf
 from django_queuety.engine import rates
 from django_queuety.engine.changes import AttemptRow, Changes, JobRow, Setback
-from django_queuety.engine.messages import SUCCEEDED, End, Failure, Outcome, Reports
+from django_queuety.engine.messages import End, Failure, LeaseKey, Outcome, Reports
 from django_queuety.engine.rows import JOBS, StepRow
 from django_queuety.units import SECOND, to_us
 from django_queuety.vocabulary import JOB_STRIDE, JobStatus, StepKind
@@ -60,7 +60,7 @@ def record(changes: Changes, reports: Reports) -> None:
 
     for step, entries in accepted.items():
         if step.plan.needed or step.winner_index is None:
-            entries.sort(key=lambda entry: entry[0][4])
+            entries.sort(key=lambda entry: entry[0].finished_us or 0)
         first, offset, enough = step.first_job, changes.clock_offset, step.plan.needed or step.total
         # What ended after the deadline is left for `expire`, which marks its own outcomes with no time.
         too_late = max(0, step.deadline_us - offset) if step.deadline_us else float("inf")
@@ -68,11 +68,11 @@ def record(changes: Changes, reports: Reports) -> None:
         for (index, end, payload, started, finished), held in entries:
             if step.succeeded == enough:
                 break
-            if index not in held or finished > too_late:
+            if index not in held or (finished or 0) > too_late:
                 continue
             held.remove(index)
             step.running -= 1
-            if end == SUCCEEDED:
+            if end == End.SUCCEEDED:
                 step.outputs.append((first + index, payload, started + offset, finished + offset))
             elif (stored := jobs[first + index]).job.status == JobStatus.SUCCEEDED:
                 # An atomic handler committed, whatever became of its worker afterwards.
@@ -179,7 +179,7 @@ def end_leases(changes: Changes, step: StepRow, end: End, failure: Failure | Non
     record(
         changes,
         {
-            (step.id, token): [(index, end, failure, 0, 0) for index in sorted(step.held.held(token))]
+            LeaseKey(step.id, token): [Outcome(index, end, failure) for index in sorted(step.held.held(token))]
             for token in step.held.owners()
         },
     )

@@ -19,7 +19,7 @@ _only_writer = threading.RLock()
 
 
 def run_atomically(job: RunningJob, call: Callable[[], str]) -> str:
-    session, task = db.borrow(), job.lease.work.task
+    session, assignment = db.borrow(), job.lease.work.assignment
     committed: list[bool] = []
     try:
         with _only_writer if session.single_writer else nullcontext(), session.transaction():
@@ -31,7 +31,9 @@ def run_atomically(job: RunningJob, call: Callable[[], str]) -> str:
                     "The handler returned, but its transaction was marked for rollback. "
                     "Catch a database error outside an inner atomic() block."
                 )
-            if job.cancelled or not stamp(session, task.step_id, job.index, job.lease.token, output, task.plan.needed):
+            if job.cancelled or not stamp(
+                session, assignment.step_id, job.index, job.lease.token, output, assignment.plan.needed
+            ):
                 raise CommitRefused("Its writes were rolled back: the step was locked, or had moved on without it.")
     except BaseException as error:
         if not committed:

@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync
 from django.apps import apps
 
 from django_queuety import db, signals
-from django_queuety.engine.messages import Task
+from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import RetryAfter
 from django_queuety.runner.failures import describe, for_log
 
@@ -46,16 +46,16 @@ def set_threads(count: int) -> None:
     _Share.threads = count
 
 
-def deliver(task: Task, index: int) -> None:
-    details = json.loads(task.argument)
+def deliver(assignment: Assignment, index: int) -> None:
+    details = json.loads(assignment.argument)
     names = details.pop("receivers")
     with _shares.setdefault(names[index], _Share()):
-        _call_receivers(task, index, names, details)
+        _call_receivers(assignment, index, names, details)
 
 
-def _call_receivers(task: Task, index: int, names: list[str], details: dict[str, Any]) -> None:
+def _call_receivers(assignment: Assignment, index: int, names: list[str], details: dict[str, Any]) -> None:
     """Call the receivers that branch `index` stands for. The first also takes those that no branch names."""
-    signal = signals.BY_NAME[task.name]
+    signal = signals.BY_NAME[assignment.name]
     receivers = [
         (name, receiver)
         for name, receiver in signal.named_receivers()
@@ -63,7 +63,7 @@ def _call_receivers(task: Task, index: int, names: list[str], details: dict[str,
     ]
     sender = apps.get_model("django_queuety", "Workflow")
     for name, receiver in receivers:
-        run = sender.objects.filter(pk=task.workflow_id).first()
+        run = sender.objects.filter(pk=assignment.workflow_id).first()
         if run is None:
             return
         arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
@@ -76,4 +76,4 @@ def _call_receivers(task: Task, index: int, names: list[str], details: dict[str,
             if db.borrow().is_outage(error):
                 raise
             trace = for_log(describe(error))
-            logger.error("Receiver %s of %s raised, for run %s.%s", name, task.name, run.pk, trace)
+            logger.error("Receiver %s of %s raised, for run %s.%s", name, assignment.name, run.pk, trace)

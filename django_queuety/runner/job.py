@@ -20,7 +20,7 @@ class Lease:
     key: LeaseKey = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = self.work.task.step_id, self.token
+        self.key = LeaseKey(self.work.assignment.step_id, self.token)
 
     def recall(self, *, revoke: bool) -> None:
         self.recalled = True
@@ -39,7 +39,7 @@ class RunningJob:
         self.index = index
         self.item = item
         self.attempt = attempt
-        self.plan = lease.work.task.plan.handler(index)
+        self.plan = lease.work.assignment.plan.handler(index)
         self.started_us = 0
         self.overdue = False
         self.on_start: Callable[[int], object] | None = None
@@ -60,11 +60,11 @@ class RunningJob:
 
     @property
     def workflow_id(self) -> int:
-        return self.lease.work.task.workflow_id
+        return self.lease.work.assignment.workflow_id
 
     @property
     def step(self) -> str:
-        return self.lease.work.task.name
+        return self.lease.work.assignment.name
 
     @property
     def cancelled(self) -> bool:
@@ -72,4 +72,4 @@ class RunningJob:
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self.lease.work.task.key}-{self.index}"
+        return f"{self.lease.work.assignment.key}-{self.index}"

@@ -9,7 +9,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 
 from django_queuety import context
-from django_queuety.engine.messages import SUCCEEDED, End, Outcome
+from django_queuety.engine.messages import End, Outcome
 from django_queuety.handlers import Handler
 from django_queuety.runner.atomic import run_atomically
 from django_queuety.runner.failures import NotStarted, classify, timed_out
@@ -77,8 +77,8 @@ async def _finish(awaitable: Awaitable[Any]) -> Any:
 def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
     now = monotonic_us()
     if job.has_timed_out(now):
-        return job.index, End.FAILED, timed_out(job.plan), job.started_us, now
+        return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
     if isinstance(result, str):
-        return job.index, SUCCEEDED, result, job.started_us, now
+        return Outcome(job.index, End.SUCCEEDED, result, job.started_us, now)
     end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job.plan)
-    return job.index, end, failure, job.started_us, now
+    return Outcome(job.index, end, failure, job.started_us or None, now)

@@ -10,7 +10,7 @@ from typing import Any
 from django_queuety import aggregates, codec, handlers
 from django_queuety.conf import did_you_mean
 from django_queuety.definition import NEXT_STEP
-from django_queuety.engine.messages import Task
+from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import DefinitionError, SerializationError
 from django_queuety.handlers import Handler
 from django_queuety.runner.delivery import deliver
@@ -22,11 +22,11 @@ _DELIVERY = Handler(deliver, "", None, False)
 
 
 class Work:
-    """A task, and what one process has prepared for it."""
+    """An assignment, and what one process has prepared for it."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.kind = task.plan.kind
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.kind = assignment.plan.kind
         self.shares_state = self.kind in (StepKind.FOR_EACH, StepKind.PARALLEL)
         self._handlers: dict[str, Handler] = {"": _DELIVERY}
         self._shared_state: Any = None
@@ -47,22 +47,24 @@ class Work:
         if self._shared_state is None and self.shares_state:
             with self._lock:
                 if self._shared_state is None:
-                    self._shared_state = codec.freeze(aggregates.decode_state(self.task.state))
+                    self._shared_state = codec.freeze(aggregates.decode_state(self.assignment.state))
         return handler
 
     def arguments(self, index: int, item: str) -> tuple[Any, ...]:
-        task = self.task
+        assignment = self.assignment
         if self.kind == _FOR_EACH:
             return self._shared_state, codec.decode(item), index
         if self.kind == StepKind.PARALLEL:
             return (self._shared_state,)
         if self.kind == StepKind.SIGNAL:
-            return task, index
+            return assignment, index
         if self.kind == StepKind.ON_FAILURE:
-            failure = json.loads(task.argument)
-            return aggregates.decode_state(task.state, (task.workflow_id, failure["number"])), failure["error"]
-        state = aggregates.decode_state(task.state)
-        return (state, state[task.plan.result_key]) if self.kind == StepKind.REDUCER else (state,)
+            failure = json.loads(assignment.argument)
+            return aggregates.decode_state(assignment.state, (assignment.workflow_id, failure["number"])), failure[
+                "error"
+            ]
+        state = aggregates.decode_state(assignment.state)
+        return (state, state[assignment.plan.result_key]) if self.kind == StepKind.REDUCER else (state,)
 
     def store(self, value: object) -> str:
         """A branch's value as it is; for other handlers, the entries to merge into the state."""
@@ -81,7 +83,7 @@ class Work:
         kept = self._unchanged_aggregates(update)
         entries = codec.encode_state(update | dict.fromkeys(kept), "output")
         entries |= {codec.encode(key): reference for key, reference in kept.items()}
-        state = self.task.state
+        state = self.assignment.state
         codec.check_size(state | entries)
         if self.kind != StepKind.PARALLEL:  # There, an unchanged value still overrides an earlier handler's.
             entries = {key: text for key, text in entries.items() if state.get(key) != text}
@@ -90,14 +92,14 @@ class Work:
     def _check_jump(self, target: object) -> str:
         if self.kind == StepKind.PARALLEL:
             raise DefinitionError(f"A parallel handler cannot return {NEXT_STEP!r}.")
-        names = self.task.step_names.split("\n")
+        names = self.assignment.step_names.split("\n")
         if not isinstance(target, str) or target not in names:
             raise DefinitionError(f"{NEXT_STEP} names no step: {target!r:.200}. {did_you_mean(target, names)}")
         return target
 
     def _unchanged_aggregates(self, update: dict[Any, Any]) -> dict[Any, str]:
         """The keys whose value equals an aggregate that the state holds, with its stored text."""
-        references = [text for text in self.task.state.values() if aggregates.is_aggregate(text)]
+        references = [text for text in self.assignment.state.values() if aggregates.is_aggregate(text)]
         original = cache(aggregates.decode)  # Read again, because the handler may have changed its copy.
         return {
             key: reference

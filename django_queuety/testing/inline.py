@@ -11,7 +11,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db.models import F
 
 from django_queuety import context, db
-from django_queuety.engine.messages import SUCCEEDED, Outcome, Reports
+from django_queuety.engine.messages import End, Outcome, Reports
 from django_queuety.engine.presence import view_steps
 from django_queuety.engine.rows import StepRow
 from django_queuety.engine.tick import Engine, Tick
@@ -92,16 +92,16 @@ class InlineWorker:
         self._works = {key: work for key, work in self._works.items() if key[0] in tick.views}
         awaiting = []
         for claim in tick.claims:
-            lease = Lease(self._works.setdefault(claim.task.identity, Work(claim.task)), claim.token)
+            lease = Lease(self._works.setdefault(claim.assignment.identity, Work(claim.assignment)), claim.token)
             jobs = [RunningJob(lease, *branch) for branch in claim.branches]
-            if claim.task.plan.pool == Pool.ASYNC:
+            if claim.assignment.plan.pool == Pool.ASYNC:
                 awaiting += jobs
                 continue
             with _revoking(lease, claim.deadline_in_us):
                 for job in jobs:
                     self._report(job, outcome := copy_context().run(run, job))
                     self._settle()
-                    if outcome[1] != SUCCEEDED:
+                    if outcome[1] != End.SUCCEEDED:
                         lease.recall(revoke=False)
         # A handler may have cancelled a run whose async jobs are still going.
         if unseen := {job.lease.key[0] for job in self._tasks.values()} - tick.views.keys():
@@ -144,10 +144,10 @@ class InlineWorker:
                     task.cancel()
 
     def _report(self, job: RunningJob, outcome: Outcome) -> None:
-        if outcome[1] != SUCCEEDED and outcome[2] and outcome[2].error_type == "KeyboardInterrupt":
+        if outcome[1] != End.SUCCEEDED and outcome[2] and outcome[2].error_type == "KeyboardInterrupt":
             raise KeyboardInterrupt
         self._reports.setdefault(job.lease.key, []).append(outcome)
-        plan = job.lease.work.task.plan
+        plan = job.lease.work.assignment.plan
         if job.started_us and plan.pool != Pool.SIGNAL:
             self._attempts += 1
             self._starts[key := (job.workflow_id, job.step, plan.kind, job.index)] += 1

@@ -157,7 +157,7 @@ class Bookkeeper:
         self.reports.setdefault(flight.key, []).extend(outcomes)
         if not self._pace.is_hurried:
             left = sum(len(other.pending) for other in self.supervisor.flights() if other.key[0] == flight.key[0])
-            soon = left > 0 and self._capacity.is_brief(flight.task.plan)
+            soon = left > 0 and self._capacity.is_brief(flight.assignment.plan)
             self._pace.on_results(stocked=self._capacity.is_stocked(flight, left), siblings_soon=soon)
 
     def _tick(self) -> None:
@@ -169,9 +169,9 @@ class Bookkeeper:
         self._pace.after(tick, began, self._poll_us())
         self.supervisor.apply(tick.views, self._identity.id)
         for claim in tick.claims:
-            plan = claim.task.plan
+            plan = claim.assignment.plan
             deadline = None if claim.deadline_in_us is None else monotonic_us() + claim.deadline_in_us
-            flight = Flight(claim.task, claim.key, plan.pool, self._capacity.weight(plan), deadline, set())
+            flight = Flight(claim.assignment, claim.key, plan.pool, self._capacity.weight(plan), deadline, set())
             urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
             self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
         self.supervisor.send()

@@ -57,8 +57,8 @@ class Capacity:
         self._shunned[plan.path] = monotonic_us() + 2 * IMPORT_RETRY_US
 
     def observe(self, flight: Flight, outcomes: list[Outcome]) -> None:
-        path = flight.task.plan.path
-        durations = [outcome[4] - outcome[3] for outcome in outcomes if outcome[3]]
+        path = flight.assignment.plan.path
+        durations = [finished - started for _, _, _, started, finished in outcomes if started and finished]
         if len(durations) < len(outcomes) and not flight.recalled and outcomes[-1][1] == End.RETURNED:
             self._speeds.pop(path, None)  # They waited too long, so it is slower than it was.
         elif durations:

@@ -7,6 +7,9 @@ from typing import Any
 
 Message = tuple[Any, ...]  # A verb, then its arguments. Users' values travel as stored text.
 
+# An Outcome or a Branch as a plain tuple. There is one for each job, and named tuples are slow to pickle.
+Packed = tuple[Any, ...]
+
 _HEADER = struct.Struct("!Q")
 _CHUNK = 256 * 1024
 

@@ -17,14 +17,14 @@ from weakref import WeakValueDictionary
 import django
 from django.conf import settings
 
-from django_queuety.engine.messages import Branch, End, LeaseKey, Outcome, Reports, Task
+from django_queuety.engine.messages import Assignment, End, LeaseKey, Outcome
 from django_queuety.runner import Lease, RunningJob, Work, delivery
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
 from django_queuety.worker import connections, log
 from django_queuety.worker.async_pool import AsyncPool
-from django_queuety.worker.channel import Channel, Message
+from django_queuety.worker.channel import Channel, Message, Packed
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
 from django_queuety.worker.slots import STALL_US, JobKey, Slots
@@ -104,21 +104,21 @@ class Child:
             if busy:
                 for pool in self._pools.values():
                     for job in pool.line.take_stale():
-                        self.add(job, (job.index, End.RETURNED, None, 0, 0))
+                        self.add(job, Outcome(job.index, End.RETURNED))
                 self.flush()
 
     def add(self, job: RunningJob, outcome: Outcome) -> None:
-        if outcome[1] == End.FAILED and job.has_timed_out(outcome[4]):
-            outcome = (outcome[0], self._blame(job), *outcome[2:])
+        if outcome.end == End.FAILED and job.has_timed_out(outcome.finished_us or 0):
+            outcome = outcome._replace(end=self._blame(job))
         self._results.append((job.lease.key, outcome))
 
     def flush(self) -> None:
         if self._results:
             with self._sending:
-                reports: Reports = defaultdict(list)
+                reports: dict[LeaseKey, list[Packed]] = defaultdict(list)
                 for _ in range(len(self._results)):
                     key, outcome = self._results.popleft()
-                    reports[key].append(outcome)
+                    reports[key].append(tuple(outcome))
                 if reports:
                     self._channel.send(("results", reports))
 
@@ -138,26 +138,26 @@ class Child:
         stalled = self._stalled_us > job.started_us or monotonic_us() - self._pulse_us > STALL_US
         return End.FROZEN if stalled else End.FAILED
 
-    def _on_task(self, task: Task) -> None:
-        self._works[task.identity] = Work(task)
+    def _on_assignment(self, assignment: Assignment) -> None:
+        self._works[assignment.identity] = Work(assignment)
 
     def _on_forget(self, identities: list[tuple[int, int]]) -> None:
         for identity in identities:
             del self._works[identity]
 
     def _on_run(
-        self, identity: tuple[int, int], token: int, branches: list[Branch], start_by: int, urgent: bool
+        self, identity: tuple[int, int], token: int, branches: list[Packed], start_by: int, urgent: bool
     ) -> None:
         lease = Lease(self._works[identity], token, start_by)
         self._leases[lease.key] = lease
         jobs = [RunningJob(lease, *branch) for branch in branches]
-        self._pools[lease.work.task.plan.pool].submit(jobs, urgent=urgent)
+        self._pools[lease.work.assignment.plan.pool].submit(jobs, urgent=urgent)
 
     def _on_recall(self, key: LeaseKey, revoke: bool) -> None:
         if lease := self._leases.get(key):
             lease.recall(revoke=revoke)
             if revoke:
-                self._pools[lease.work.task.plan.pool].revoke(lease)
+                self._pools[lease.work.assignment.plan.pool].revoke(lease)
 
     def _on_retire(self) -> None:
         for pool in self._pools.values():

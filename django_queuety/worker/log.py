@@ -49,7 +49,12 @@ class TickLog:
             else:
                 logger.info("Run %s (%s) completed.", run.id, run.name)
         for claim in tick.claims if logger.isEnabledFor(logging.DEBUG) else ():
-            logger.debug("Claimed %d of run %s, step %s.", len(claim.branches), claim.task.workflow_id, claim.task.name)
+            logger.debug(
+                "Claimed %d of run %s, step %s.",
+                len(claim.branches),
+                claim.assignment.workflow_id,
+                claim.assignment.name,
+            )
 
     def summarise(self, *, everything: bool = False) -> None:
         now = monotonic_us()

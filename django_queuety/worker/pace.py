@@ -55,5 +55,5 @@ class Pace:
         if began_us < self._look_again_us:
             # Late enough that a tick which comes anyway usually does for it.
             self._wanted_us = min(self._wanted_us, self._look_again_us + 2 * READY_GAP_US)
-        runs = {claim.task.workflow_id for claim in tick.claims if claim.task.plan.may_prefetch}
+        runs = {claim.assignment.workflow_id for claim in tick.claims if claim.assignment.plan.may_prefetch}
         self._rest_until_us = began_us + _CROWDED_PERIOD_US if len(runs) > 2 and not tick.again else 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import psutil
 from django.db import connections
 
-from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, Task
+from django_queuety.engine.messages import Assignment, Branch, End, Failure, LeaseKey, Outcome
 from django_queuety.units import SECOND
 from django_queuety.worker import child
 from django_queuety.worker.channel import Channel, Message
@@ -30,7 +30,7 @@ _FORGET_AFTER_US = 60 * SECOND
 class Flight:
     """The jobs of one lease that one child has, or that wait for a child of their own."""
 
-    task: Task
+    assignment: Assignment
     key: LeaseKey
     pool: str
     weight: float  # The share of a slot that each job stands for.
@@ -41,7 +41,9 @@ class Flight:
     revoked: bool = False
 
     def part(self, branches: list[Branch]) -> "Flight":
-        return Flight(self.task, self.key, self.pool, self.weight, self.deadline_us, {branch[0] for branch in branches})
+        return Flight(
+            self.assignment, self.key, self.pool, self.weight, self.deadline_us, {branch[0] for branch in branches}
+        )
 
 
 @dataclass(slots=True)
@@ -65,7 +67,7 @@ class ChildProcess:
         self.flights: dict[LeaseKey, Flight] = {}
         self.overdue: dict[JobKey, Overdue] = {}
         self.outbox: list[Message] = []
-        self._tasks: dict[tuple[int, int], int] = {}  # Those that it knows, and when each was last used.
+        self._assignments: dict[tuple[int, int], int] = {}  # Those that it knows, and when each was last used.
 
         self.slots = Slots(sum(config.slots.values()))
         ours, theirs = socket.socketpair()
@@ -109,15 +111,17 @@ class ChildProcess:
         return ((key, index) for key, flight in self.flights.items() for index in flight.pending)
 
     def give(self, flight: Flight, branches: list[Branch], now: int, *, urgent: bool) -> None:
-        task = flight.task
-        if task.identity not in self._tasks:
-            self.outbox.append(("task", task))
-        self._tasks[task.identity] = self.active_us = now
-        interval = task.plan.options.interval_us
+        assignment = flight.assignment
+        if assignment.identity not in self._assignments:
+            self.outbox.append(("assignment", assignment))
+        self._assignments[assignment.identity] = self.active_us = now
+        interval = assignment.plan.options.interval_us
         within = min(max(_PACED_START_WITHIN_US, interval // 2), _START_WITHIN_US) if interval else _START_WITHIN_US
         if flight.weight * len(branches) > 1 and flight.weight < _LIGHT:
             within = _LIGHT_START_WITHIN_US
-        self.outbox.append(("run", task.identity, flight.key[1], branches, now + within, urgent))
+        self.outbox.append(
+            ("run", assignment.identity, flight.key.token, list(map(tuple, branches)), now + within, urgent)
+        )
         self.flights[flight.key] = given = flight.part(branches)
         given.start_by_us = now + within
         if self.jobs_left is not None:
@@ -135,9 +139,9 @@ class ChildProcess:
 
     def forget(self, ended: set[int], now: int) -> None:
         """Let the child drop the states of steps that have ended or that it has not seen for a while."""
-        stale = [key for key, used in self._tasks.items() if key[0] in ended or now - used > _FORGET_AFTER_US]
+        stale = [key for key, used in self._assignments.items() if key[0] in ended or now - used > _FORGET_AFTER_US]
         for key in stale:
-            del self._tasks[key]
+            del self._assignments[key]
         if stale:
             self.outbox.append(("forget", stale))
 

@@ -44,5 +44,7 @@ class Slots:
         """Each job that has a slot, and when its handler started."""
         cells = self._cells().tolist()
         return {
-            ((cells[n], cells[n + 1]), cells[n + 2]): cells[n + 3] for n in range(0, len(cells), _WIDTH) if cells[n]
+            (LeaseKey(cells[n], cells[n + 1]), cells[n + 2]): cells[n + 3]
+            for n in range(0, len(cells), _WIDTH)
+            if cells[n]
         }

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, Reports, StepView
+from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, StepView
 from django_queuety.exceptions import QueuetyError
 from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.worker import janitor, timeouts
+from django_queuety.worker.channel import Packed
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.log import counted
 from django_queuety.worker.placement import divide
@@ -77,7 +78,7 @@ class Supervisor:
         now = monotonic_us()
         for child in self.children:
             for flight in child.flights.values():
-                if flight.task.plan.atomic and flight.deadline_us is not None and flight.deadline_us < now:
+                if flight.assignment.plan.atomic and flight.deadline_us is not None and flight.deadline_us < now:
                     child.recall(flight, revoke=True)
 
     def tend(self) -> None:
@@ -129,10 +130,10 @@ class Supervisor:
         child.ready = self.gained_room = True
         self.started = self.started or all(other.ready for other in self.children)
 
-    def _on_results(self, child: ChildProcess, reports: Reports) -> None:
+    def _on_results(self, child: ChildProcess, reports: dict[LeaseKey, list[Packed]]) -> None:
         child.active_us = monotonic_us()
-        for key, outcomes in reports.items():
-            flight = child.flights[key]
+        for key, packed in reports.items():
+            flight, outcomes = child.flights[key], list(map(Outcome._make, packed))
             child.note_outcomes(outcomes)
             if child.overdue:
                 outcomes = [outcome for outcome in outcomes if not self._hold(child, (key, outcome[0]), outcome)]
@@ -287,7 +288,7 @@ class Supervisor:
     def _end(self, flight: Flight, indexes: list[int], end: End, failure: Failure | None = None) -> None:
         if indexes:
             now = monotonic_us()
-            self._report(flight, [(index, end, failure, 0, now) for index in indexes])
+            self._report(flight, [Outcome(index, end, failure, finished_us=now) for index in indexes])
 
     def _tell_janitor(self, line: str) -> None:
         assert self._janitor.stdin is not None

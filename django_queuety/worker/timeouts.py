@@ -18,7 +18,7 @@ _CLOCK_SLACK_US = SECOND // 10
 
 
 def is_timed(flight: Flight) -> bool:
-    return (flight.revoked and flight.deadline_us is not None) or flight.task.plan.has_timeout
+    return (flight.revoked and flight.deadline_us is not None) or flight.assignment.plan.has_timeout
 
 
 def interrupt_overdue(child: ChildProcess, now: int) -> None:
@@ -27,7 +27,7 @@ def interrupt_overdue(child: ChildProcess, now: int) -> None:
     for job, started in child.slots.taken().items():
         flight = child.flights.get(job[0])
         if flight and started and job[1] in flight.pending and job not in child.overdue:
-            timeout = flight.task.plan.handler(job[1]).options.timeout
+            timeout = flight.assignment.plan.handler(job[1]).options.timeout
             expired = flight.revoked and flight.deadline_us is not None and flight.deadline_us < now + _CLOCK_SLACK_US
             if expired or (timeout is not None and now - started > to_us(timeout)):
                 child.overdue[job] = Overdue(now)
@@ -52,7 +52,7 @@ def after_freeze(child: ChildProcess) -> dict[JobKey, tuple[End, Failure]]:
     ends = {}
     for job in started:
         if job in child.overdue:
-            failure = timed_out(child.flights[job[0]].task.plan.handler(job[1]))
+            failure = timed_out(child.flights[job[0]].assignment.plan.handler(job[1]))
             ends[job] = child.overdue[job].verdict or (End.FAILED if len(started) == 1 else End.FROZEN, failure)
         else:
             ends[job] = End.CRASHED, lost

@@ -2,7 +2,7 @@
 
 from django_queuety import db
 from django_queuety.engine import presence
-from django_queuety.engine.messages import SUCCEEDED, Failure
+from django_queuety.engine.messages import End, Failure, Outcome
 from django_queuety.engine.tick import Engine
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
@@ -26,13 +26,13 @@ def cleanup(state, error):
     """The same, for `on_failure`."""
 
 
-def reports_for(claims, end=SUCCEEDED, payload=None):
+def reports_for(claims, end=End.SUCCEEDED, payload=None):
     """The same outcome, as of now, for every branch of the claims."""
     now, reports = monotonic_us(), {}
     for claim in claims:
-        nothing = "null" if claim.task.plan.kind == "for_each" else ""
-        given = payload or (nothing if end == SUCCEEDED else BROKEN)
-        reports[claim.key] = [(index, end, given, now, now) for index, _, _ in claim.branches]
+        nothing = "null" if claim.assignment.plan.kind == "for_each" else ""
+        given = payload or (nothing if end == End.SUCCEEDED else BROKEN)
+        reports[claim.key] = [Outcome(index, end, given, now, now) for index, _, _ in claim.branches]
     return reports
 
 

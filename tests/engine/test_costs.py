@@ -7,7 +7,7 @@ from django.db import connection, transaction
 
 from django_queuety import db, workflow
 from django_queuety.engine import presence
-from django_queuety.engine.messages import SUCCEEDED, End
+from django_queuety.engine.messages import End
 from django_queuety.engine.stamp import stamp
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.units import SECOND
@@ -74,13 +74,13 @@ def exercise(worker):
     with measure(worker.session, db.borrow()) as meter:
         worker.beat()
         claims = worker.tick(slots=AMPLE).claims
-        claims = worker.tick(reports_for(claims, End.FAILED), slots=AMPLE, wait_for=claims[0].task.step_id).claims
+        claims = worker.tick(reports_for(claims, End.FAILED), slots=AMPLE, wait_for=claims[0].assignment.step_id).claims
         assert not presence.find_strays(worker.session, worker.id, {claim.key for claim in claims}, judge_others=True)
-        presence.view_steps(worker.session, [claim.task.step_id for claim in claims])
-        [atomic] = [claim for claim in claims if claim.task.plan.atomic]
+        presence.view_steps(worker.session, [claim.assignment.step_id for claim in claims])
+        [atomic] = [claim for claim in claims if claim.assignment.plan.atomic]
         with (session := db.borrow()).transaction():
-            assert stamp(session, atomic.task.step_id, 0, atomic.token, "null", 1)
-        finish(worker, [claim for claim in claims if not claim.task.plan.options.deadline])
+            assert stamp(session, atomic.assignment.step_id, 0, atomic.token, "null", 1)
+        finish(worker, [claim for claim in claims if not claim.assignment.plan.options.deadline])
         worker.session.skew_us += 200 * SECOND
         worker.tick(slots=AMPLE)
         worker.session.skew_us = 0
@@ -212,18 +212,18 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
 @pytest.mark.parametrize(
     ("flow", "ends", "most_trips", "most_statements"),
     [
-        (fan_out(reducer_class=reducer).then(single), [SUCCEEDED] * 3, 3, 8),
-        (fan_out(), [End.FAILED, SUCCEEDED], 4, 9),
+        (fan_out(reducer_class=reducer).then(single), [End.SUCCEEDED] * 3, 3, 8),
+        (fan_out(), [End.FAILED, End.SUCCEEDED], 4, 9),
         (fan_out(), [End.FATAL], 4, 10),
-        (fan_out(mode="quorum", quorum=2), [SUCCEEDED], 3, 9),
-        (fan_out(mode="first_success", concurrency=1), [SUCCEEDED], 3, 8),
-        (fan_out(mode="first_success", concurrency=2), [End.FAILED, SUCCEEDED], 4, 10),
+        (fan_out(mode="quorum", quorum=2), [End.SUCCEEDED], 3, 9),
+        (fan_out(mode="first_success", concurrency=1), [End.SUCCEEDED], 3, 8),
+        (fan_out(mode="first_success", concurrency=2), [End.FAILED, End.SUCCEEDED], 4, 10),
     ],
     ids=["chain", "retried", "failed", "quorum", "losers never started", "losers waiting to retry"],
 )
 def test_a_batch_takes_as_many_statements_for_200_runs_as_for_one(driver, flow, ends, most_trips, most_statements):
     worker = driver()
-    statements_of_each_tick(worker, fan_out().then(single), 100, 1, [SUCCEEDED] * 2)  # The first draws are smaller.
+    statements_of_each_tick(worker, fan_out().then(single), 100, 1, [End.SUCCEEDED] * 2)  # The first draws are smaller.
     one = statements_of_each_tick(worker, flow, 1, 3, ends)
     assert statements_of_each_tick(worker, flow, 200, 3, ends) == one
     assert max(trips for trips, _ in one) <= most_trips

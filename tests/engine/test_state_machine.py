@@ -18,7 +18,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import django_queuety
 from django_queuety import InvalidTransition, codec, context, db, workflow
 from django_queuety.engine import presence, schedule
-from django_queuety.engine.messages import SUCCEEDED, End
+from django_queuety.engine.messages import End, Outcome
 from django_queuety.engine.stamp import stamp
 from django_queuety.models import Attempt, Job, RateLimit, Step, Worker, Workflow
 from django_queuety.units import SECOND, monotonic_us
@@ -30,7 +30,7 @@ from tests.support.invariants import check_invariants
 HOUR = 3600  # So long that the real time which passes never matters.
 AMPLE = 1000
 ENDS = {
-    "succeeded": SUCCEEDED,
+    "succeeded": End.SUCCEEDED,
     "failed": End.FAILED,
     "fatal": End.FATAL,
     "deferred": End.DEFERRED,
@@ -227,8 +227,8 @@ class Machine(RuleBasedStateMachine):
         session = db.borrow()
         with session.transaction():
             Entry.objects.create(account=self.account, amount=attempt.serial)
-            output, needed = stored_output(attempt), claim.task.plan.needed
-            accepted = stamp(session, claim.task.step_id, attempt.branch.index, claim.token, output, needed)
+            output, needed = stored_output(attempt), claim.assignment.plan.needed
+            accepted = stamp(session, claim.assignment.step_id, attempt.branch.index, claim.token, output, needed)
             session.flush()
             transaction.set_rollback(not accepted)
         assert accepted == self.model.commit(attempt)
@@ -256,15 +256,15 @@ class Machine(RuleBasedStateMachine):
         driver, outbox, self.outbox[worker] = self.drivers[worker], self.outbox[worker], []
         reports, now = defaultdict(list, strays), monotonic_us() - len(outbox)
         for moment, (attempt, how, payload) in enumerate(outbox, now):
-            reports[self.claims[attempt].key].append((attempt.branch.index, ENDS[how], payload, moment, moment))
+            reports[self.claims[attempt].key].append(Outcome(attempt.branch.index, ENDS[how], payload, moment, moment))
         endings = [*lost, *((attempt, how) for attempt, how, _ in outbox)]
         for _ in range(20):
             tick = driver.tick(reports, slots=room)
             assert not tick.unrecorded and tick.contended is None
             self.model.tick(endings)
-            deliveries = [claim for claim in tick.claims if claim.task.plan.kind == "signal"]
+            deliveries = [claim for claim in tick.claims if claim.assignment.plan.kind == "signal"]
             for claim in tick.claims:
-                if claim.task.plan.kind != "signal":
+                if claim.assignment.plan.kind != "signal":
                     self.take(worker, claim)
             if not tick.again and not deliveries:
                 break
@@ -276,11 +276,11 @@ class Machine(RuleBasedStateMachine):
         self.compare()
 
     def take(self, worker, claim):
-        run = self.runs[claim.task.workflow_id]
-        name = stage_name(claim.task.plan.kind, claim.task.name)
+        run = self.runs[claim.assignment.workflow_id]
+        name = stage_name(claim.assignment.plan.kind, claim.assignment.name)
         stage = run.cleanups[-1] if name == "cleanup" else run.stage
         assert stage.name == name
-        state = {codec.decode(key): text for key, text in claim.task.state.items()}
+        state = {codec.decode(key): text for key, text in claim.assignment.state.items()}
         assert state.keys() == run.state.keys()
         assert all(codec.decode(state[key]) == run.state[key] for key in state.keys() - {"found"})
         for index, item, number in sorted(claim.branches):

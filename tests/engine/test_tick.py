@@ -20,7 +20,7 @@ def test_a_deadline_stops_what_a_failed_step_left_running(driver):
     first, _ = (worker.tick(slots=1).claims for _ in range(2))
     assert not worker.tick(reports_for(first, End.FATAL), slots=1).claims
     worker.session.skew_us = 101 * SECOND
-    assert [claim.task.plan.kind for claim in worker.tick(slots=1).claims] == ["on_failure"]
+    assert [claim.assignment.plan.kind for claim in worker.tick(slots=1).claims] == ["on_failure"]
     assert list(run.steps.get().jobs.values_list("status", "error_type")) == [
         ("failed", "Broken"),
         ("failed", "DeadlineExceeded"),
@@ -37,7 +37,7 @@ def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(dr
     tick = worker.tick(slots=4)
     assert ([len(claim.branches) for claim in tick.claims], tick.again) == ([1], True)
     tick = worker.tick(slots=3)
-    assert ([claim.task.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
+    assert ([claim.assignment.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
 
 
 def test_the_jobs_of_lost_workers_stay_free_100_times_and_never_queue_for_a_process_of_their_own(driver):
@@ -68,7 +68,7 @@ def test_a_run_that_another_transaction_holds_delays_only_its_own_results(driver
         pause_workflow(held)
         tick = worker.tick(reports_for(claims))
         assert [run.id for run in tick.ended_runs] == [free.pk]
-        assert (list(tick.unrecorded), tick.contended) == ([claims[0].key], claims[0].task.step_id)
+        assert (list(tick.unrecorded), tick.contended) == ([claims[0].key], claims[0].assignment.step_id)
         with pytest.raises(db.Busy):
             worker.tick(tick.unrecorded, wait_for=tick.contended)
     assert [run.id for run in worker.tick(tick.unrecorded).ended_runs] == [held.pk]
@@ -80,7 +80,7 @@ def test_a_lease_is_not_taken_back_from_under_an_atomic_commit(driver):
     [claim] = worker.tick(slots=1).claims
     lost = presence.find_strays(worker.session, worker.id + 1, (), judge_others=True)
     with (session := db.borrow()).transaction():
-        assert stamp(session, claim.task.step_id, 0, claim.token, "7", None)
+        assert stamp(session, claim.assignment.step_id, 0, claim.token, "7", None)
         with pytest.raises(db.Busy):
             worker.tick(lost, slots=1)
     assert not worker.tick(lost, slots=1).claims
@@ -103,7 +103,7 @@ def test_stamps_survive_a_pool_and_a_driver_that_prepares_statements(driver, mon
         for index in range(4):
             with (session := db.borrow()).transaction():
                 session.query("SELECT :index", index=index)
-                assert stamp(session, claim.task.step_id, index, claim.token, "null", None)
+                assert stamp(session, claim.assignment.step_id, index, claim.token, "null", None)
                 transaction.set_rollback(True)
             if "pool" in options:
                 connection.close()

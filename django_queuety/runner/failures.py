@@ -14,6 +14,7 @@ from django_queuety.definition import HandlerPlan
 from django_queuety.engine.messages import End, Failure
 from django_queuety.exceptions import DefinitionError, PermanentError, RetryAfter, SerializationError
 from django_queuety.options import class_path
+from django_queuety.runner.job import RunningJob
 from django_queuety.text import printable, storable
 
 _MESSAGE_LIMIT = 4_000
@@ -48,7 +49,8 @@ def timed_out(plan: HandlerPlan, stack: Sequence[traceback.FrameSummary] = ()) -
     return Failure("JobTimeout", message, plan.path, storable(text, _TRACEBACK_LIMIT))
 
 
-def classify(error: BaseException, plan: HandlerPlan) -> tuple[End, Failure | None]:
+def classify(error: BaseException, job: RunningJob) -> tuple[End, Failure | None]:
+    plan = job.plan
     if isinstance(error, NotStarted):
         return End.RETURNED, None
     if isinstance(error, Unimportable) and error.__cause__:

@@ -80,5 +80,5 @@ def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
         return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
     if isinstance(result, str):
         return Outcome(job.index, End.SUCCEEDED, result, job.started_us, now)
-    end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job.plan)
+    end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job)
     return Outcome(job.index, end, failure, job.started_us or None, now)

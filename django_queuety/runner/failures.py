@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, TracebackType
+from typing import TYPE_CHECKING
 
 from django.db import Error
 
@@ -14,8 +15,10 @@ from django_queuety.definition import HandlerPlan
 from django_queuety.engine.messages import End, Failure
 from django_queuety.exceptions import DefinitionError, PermanentError, RetryAfter, SerializationError
 from django_queuety.options import class_path
-from django_queuety.runner.job import RunningJob
 from django_queuety.text import printable, storable
+
+if TYPE_CHECKING:
+    from django_queuety.runner.job import RunningJob
 
 _MESSAGE_LIMIT = 4_000
 _TRACEBACK_LIMIT = 20_000
@@ -49,7 +52,7 @@ def timed_out(plan: HandlerPlan, stack: Sequence[traceback.FrameSummary] = ()) -
     return Failure("JobTimeout", message, plan.path, storable(text, _TRACEBACK_LIMIT))
 
 
-def classify(error: BaseException, job: RunningJob) -> tuple[End, Failure | None]:
+def classify(error: BaseException, job: "RunningJob") -> tuple[End, Failure | None]:
     plan = job.plan
     if isinstance(error, NotStarted):
         return End.RETURNED, None

@@ -4,6 +4,7 @@ import inspect
 import json
 import logging
 import threading
+from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
@@ -12,6 +13,7 @@ from django.apps import apps
 from django_queuety import db, signals
 from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import RetryAfter
+from django_queuety.runner import forks
 from django_queuety.runner.failures import describe, for_log
 
 logger = logging.getLogger("django_queuety")
@@ -69,9 +71,9 @@ def _call_receivers(assignment: Assignment, index: int, names: list[str], detail
         arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
         if inspect.iscoroutinefunction(receiver):
             run.state  # noqa: B018 - loaded here, because async code could not.
-            receiver = async_to_sync(receiver)
+            receiver = partial(async_to_sync(forks.acall), receiver)
         try:
-            receiver(signal=signal, sender=sender, workflow=run, **arguments)
+            forks.call(receiver, signal=signal, sender=sender, workflow=run, **arguments)
         except (Exception, SystemExit) as error:
             if db.borrow().is_outage(error):
                 raise

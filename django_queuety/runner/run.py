@@ -11,6 +11,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django_queuety import context
 from django_queuety.engine.messages import End, Outcome
 from django_queuety.handlers import Handler
+from django_queuety.runner import forks
 from django_queuety.runner.atomic import run_atomically
 from django_queuety.runner.failures import NotStarted, classify, timed_out
 from django_queuety.runner.job import RunningJob
@@ -40,7 +41,7 @@ async def arun(job: RunningJob) -> Outcome:
             return _ended(job, await sync_to_async(_call)(job, handler, arguments))
         if not job.start():
             raise NotStarted
-        value = await handler.bind()(*arguments)
+        value = await forks.acall(handler.bind(), *arguments)
         try:
             output = work.store(value)
         except SynchronousOnlyOperation:  # It holds a QuerySet or an aggregate.
@@ -64,9 +65,9 @@ def _prepare(job: RunningJob) -> tuple[Handler, tuple[Any, ...]]:
 def _call(job: RunningJob, handler: Handler, arguments: tuple[Any, ...]) -> str:
     if not job.start():
         raise NotStarted
-    value = handler.bind()(*arguments)
+    value = forks.call(handler.bind(), *arguments)
     if type(value) is CoroutineType:
-        value = async_to_sync(_finish)(value)
+        value = async_to_sync(forks.acall)(_finish, value)
     return job.lease.work.store(value)
 
 

@@ -1,7 +1,9 @@
 """The event loop on which a child runs `async` handlers, and the threads that work for them."""
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -63,7 +65,8 @@ class AsyncPool:
         self._executor = _Executor()
         self._refilling = False
         self.loop.set_default_executor(self._executor)
-        threading.Thread(target=self._run_loop, name="queuety-loop", daemon=True).start()
+        self._thread = threading.Thread(target=self._run_loop, name="queuety-loop", daemon=True)
+        self._thread.start()
         opened: SimpleQueue[_Lane] = SimpleQueue()
         for _ in range(lanes):
             asyncio.run_coroutine_threadsafe(self._keep_lane(opened), self.loop)
@@ -96,6 +99,16 @@ class AsyncPool:
             return reply(None, [])
 
         self.loop.call_soon_threadsafe(cancel)
+
+    def running_now(self) -> RunningJob | None:
+        """The job whose code is on the loop now, also in a task or callback that it made. Any thread may ask."""
+        innermost = sys._current_frames().get(self._thread.ident or 0)
+        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+            # The loop runs everything through a handle, whose context names the job. Python 3.11 has no getter for it.
+            if frame.f_code is asyncio.Handle._run.__code__:
+                job = frame.f_locals["self"]._context.get(context.running)
+                return job if isinstance(job, RunningJob) else None
+        return None
 
     def _run_loop(self) -> None:
         asyncio.set_event_loop(self.loop)

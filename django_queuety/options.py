@@ -3,8 +3,9 @@
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
+from enum import Enum, auto
 from typing import Any, Literal, TypedDict
 
 from django_queuety import backoff
@@ -43,34 +44,6 @@ class ForEachOptions(ParallelOptions, total=False):
     deadline: Duration | None
     batch_size: int | None
     stream_results: bool
-
-
-@dataclass(frozen=True)
-class Options:
-    max_attempts: int = 3
-    backoff: str | Sequence[float] = "exponential"
-    backoff_base: float = 5.0
-    retry_on: Sequence[str] | None = None  # Class paths, matched without importing them.
-    timeout: float | None = None
-    queue: str = "default"
-    priority: int = 0
-    rate_limit: str | None = None
-    rate_key: str | None = None
-    atomic: bool = False
-    fail_fast: bool = True
-    concurrency: int | None = None
-    max_failures: int | str = 0
-    deadline: float | None = None
-    batch_size: int | None = None
-    stream_results: bool = False
-
-    @property
-    def interval_us(self) -> int:
-        """The time between two starts, or 0 with no rate limit."""
-        if self.rate_limit is None:
-            return 0
-        count, _, unit = self.rate_limit.partition("/")
-        return -(-{"s": 1, "m": 60, "h": 3600}[unit] * SECOND // int(count))
 
 
 def class_path(kind: Any) -> str:
@@ -147,24 +120,77 @@ def _optional(check: Callable[[Any], object]) -> Callable[[Any], object]:
     return lambda value: None if value is None else check(value)
 
 
-_CHECKS: dict[str, Callable[[Any], object]] = {
-    "max_attempts": whole_number(1),
-    "backoff": _backoff,
-    "backoff_base": to_seconds,
-    "retry_on": _optional(_retry_on),
-    "timeout": _optional(_positive_duration),
-    "queue": _queue,
-    "priority": whole_number(-100, 100),
-    "rate_limit": _optional(_rate),
-    "rate_key": _optional(label),
-    "atomic": _flag,
-    "fail_fast": _flag,
-    "concurrency": _optional(whole_number(1)),
-    "max_failures": _max_failures,
-    "deadline": _optional(_positive_duration),
-    "batch_size": _optional(whole_number(1)),
-    "stream_results": _flag,
-}
+class Place(Enum):
+    """The steps that an option fits."""
+
+    ANY_STEP = auto()
+    FAN_OUT = auto()  # `parallel` and `for_each`.
+    FOR_EACH = auto()
+
+
+@dataclass(frozen=True)
+class _Rule:
+    check: Callable[[Any], object]  # It returns the value as JSON data, or raises ValueError.
+    place: Place
+    mode_all_only: bool  # A race has no use for it.
+    shared: bool  # It concerns the whole step, so the handlers of a `parallel` must agree on it.
+
+
+def _option(
+    default: object,
+    check: Callable[[Any], object],
+    place: Place = Place.ANY_STEP,
+    *,
+    mode_all_only: bool = False,
+    shared: bool = False,
+) -> Any:
+    """An option whose default is None also takes None."""
+    rule = _Rule(_optional(check) if default is None else check, place, mode_all_only, shared)
+    return field(default=default, metadata={"rule": rule})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every option, as the engine reads it. A new one also needs a line in a TypedDict above, for type checkers."""
+
+    max_attempts: int = _option(3, whole_number(1))
+    backoff: str | Sequence[float] = _option("exponential", _backoff)
+    backoff_base: float = _option(5.0, to_seconds)
+    retry_on: Sequence[str] | None = _option(None, _retry_on)  # Class paths, matched without importing them.
+    timeout: float | None = _option(None, _positive_duration)
+    queue: str = _option("default", _queue, shared=True)
+    priority: int = _option(0, whole_number(-100, 100), shared=True)
+    rate_limit: str | None = _option(None, _rate, shared=True)
+    rate_key: str | None = _option(None, label, shared=True)
+    atomic: bool = _option(False, _flag)
+    fail_fast: bool = _option(True, _flag, Place.FAN_OUT, mode_all_only=True, shared=True)
+    concurrency: int | None = _option(None, whole_number(1), Place.FOR_EACH)
+    max_failures: int | str = _option(0, _max_failures, Place.FOR_EACH, mode_all_only=True)
+    deadline: float | None = _option(None, _positive_duration, Place.FOR_EACH)
+    batch_size: int | None = _option(None, whole_number(1), Place.FOR_EACH)
+    stream_results: bool = _option(False, _flag, Place.FOR_EACH)
+
+    @property
+    def interval_us(self) -> int:
+        """The time between two starts, or 0 with no rate limit."""
+        if self.rate_limit is None:
+            return 0
+        count, _, unit = self.rate_limit.partition("/")
+        return -(-{"s": 1, "m": 60, "h": 3600}[unit] * SECOND // int(count))
+
+
+_RULES: dict[str, _Rule] = {option.name: option.metadata["rule"] for option in fields(Options)}
+
+
+def _names_in(*places: Place) -> frozenset[str]:
+    return frozenset(name for name, rule in _RULES.items() if rule.place in places)
+
+
+STEP_OPTIONS = _names_in(Place.ANY_STEP)
+PARALLEL_OPTIONS = _names_in(Place.ANY_STEP, Place.FAN_OUT)
+FOR_EACH_OPTIONS = _names_in(*Place)
+MODE_ALL_OPTIONS = frozenset(name for name, rule in _RULES.items() if rule.mode_all_only)
+SHARED_OPTIONS = tuple(name for name, rule in _RULES.items() if rule.shared)
 
 # Names whose nearest spelling would mislead.
 _HINTS = {
@@ -187,9 +213,9 @@ def checked(name: str, check: Callable[[Any], Any], value: object) -> Any:
 def clean(given: Mapping[str, object], where: str) -> Layer:
     try:
         for name in given:
-            if name not in _CHECKS:
-                hint = _HINTS.get(name) or did_you_mean(name, _CHECKS)
+            if name not in _RULES:
+                hint = _HINTS.get(name) or did_you_mean(name, _RULES)
                 raise DefinitionError(f"unknown option {name!r}. {hint}")
-        return {name: checked(name, _CHECKS[name], value) for name, value in given.items()}
+        return {name: checked(name, _RULES[name].check, value) for name, value in given.items()}
     except DefinitionError as error:
         raise DefinitionError(f"{where}: {error}") from None

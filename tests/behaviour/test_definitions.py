@@ -1,12 +1,13 @@
 """The builder, and the mistakes that it refuses."""
 
 import functools
+from dataclasses import fields
 from datetime import timedelta
 
 import pytest
 
 import django_queuety
-from django_queuety import DefinitionError, ForEachMode, QueuetyError, workflow
+from django_queuety import DefinitionError, ForEachMode, QueuetyError, options, workflow
 from django_queuety.models import Workflow
 from tests.behaviour.common import echo, echo_async, fan_out, finished, nothing
 
@@ -139,6 +140,17 @@ BAD_VALUES = {
     "batch_size": [0, "10"],
     "stream_results": ["true"],
 }
+
+
+def test_type_checkers_are_told_of_each_option_in_its_place():
+    assert options.StepOptions.__optional_keys__ == options.STEP_OPTIONS
+    assert options.ParallelOptions.__optional_keys__ == options.PARALLEL_OPTIONS
+    assert options.ForEachOptions.__optional_keys__ == options.FOR_EACH_OPTIONS == set(BAD_VALUES)
+
+
+def test_each_default_passes_its_own_check():
+    defaults = {option.name: option.default for option in fields(options.Options)}
+    assert options.clean(defaults, "The defaults") == defaults
 
 
 @pytest.mark.parametrize("option", BAD_VALUES)

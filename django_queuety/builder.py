@@ -11,6 +11,7 @@ from asgiref.sync import sync_to_async
 from django_queuety import api, definition
 from django_queuety.definition import Document
 from django_queuety.exceptions import DefinitionError
+from django_queuety.handler_paths import check_leads_to
 from django_queuety.handlers import (
     Aggregate,
     FailureHandler,
@@ -55,7 +56,7 @@ class WorkflowBuilder:
     _options: Layer
     _steps: tuple[Document, ...] = ()
     _on_failure: Document | None = None
-    _handlers: Mapping[str, Handler] = field(default_factory=dict)
+    _handlers: tuple[Handler, ...] = ()
     # The last definition made, beside the config() values that it was made from.
     _last: list[tuple[dict[str, Layer], str]] = field(default_factory=list, init=False)
 
@@ -118,7 +119,7 @@ class WorkflowBuilder:
         found = examine(handler, StepKind.ON_FAILURE)
         step = _describe(StepKind.ON_FAILURE, [found], "on_failure", options)
         definition.resolve(step, {})
-        return replace(self, _on_failure=step, _handlers={**self._handlers, found.path: found})
+        return replace(self, _on_failure=step, _handlers=(*self._handlers, found))
 
     def dispatch(
         self,
@@ -161,8 +162,7 @@ class WorkflowBuilder:
             found.append(examine(reducer, StepKind.REDUCER))
             step["reducer"] = _entry(found[-1])
         definition.resolve(step, {})
-        handlers = {**self._handlers, **{handler.path: handler for handler in found}}
-        return replace(self, _steps=(*self._steps, step), _handlers=handlers)
+        return replace(self, _steps=(*self._steps, step), _handlers=(*self._handlers, *found))
 
     def _name_for(self, name: str | None, handler: Handler) -> str:
         taken = {step["name"] for step in self._steps}
@@ -170,7 +170,7 @@ class WorkflowBuilder:
             if checked("A step's name", label, name) in taken:
                 raise DefinitionError(f"Workflow {self.name!r} already has a step named {name!r}.")
             return label(name)
-        base = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", handler.target.__name__).lower()[:190]
+        base = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", handler.name).lower()[:190]
         name, repeat = base, 1
         while name in taken:
             repeat += 1
@@ -179,14 +179,15 @@ class WorkflowBuilder:
 
     def _freeze(self) -> str:
         """The definition to store, with each `config()` as it reads now."""
-        configs = {path: handler.config() for path, handler in self._handlers.items()}
+        by_path = {handler.path: handler for handler in self._handlers}
+        configs = {path: handler.config() for path, handler in by_path.items()}
         for known, text in self._last[:1]:
             if known == configs:
                 return text
         if not self._steps:
             raise DefinitionError(f"Workflow {self.name!r} has no steps.")
-        for handler in self._handlers.values():
-            handler.check_importable()
+        for handler in self._handlers:
+            check_leads_to(handler.path, handler.target)
         document = copy.deepcopy({"options": self._options, "steps": self._steps, "on_failure": self._on_failure})
         for entry, _ in definition.handler_entries(document):
             entry["config"] = configs[entry["path"]]

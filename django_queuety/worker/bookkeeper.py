@@ -16,10 +16,10 @@ from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.vocabulary import WORK_CHANNEL, WORK_STOPPED
 from django_queuety.worker.capacity import MOST_CLAIMED, Capacity
 from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.lease_part import LeasePart
 from django_queuety.worker.log import TickLog
-from django_queuety.worker.pace import Pace
-from django_queuety.worker.process import Flight
 from django_queuety.worker.supervisor import Supervisor
+from django_queuety.worker.tick_timer import TickTimer
 
 logger = logging.getLogger("django_queuety")
 
@@ -37,7 +37,7 @@ class Bookkeeper:
         self.session = db.open_session()
         self._identity = identity
         self._selector = selector
-        self._capacity = Capacity(config, self.supervisor)
+        self._capacity = Capacity(config, self.supervisor.room)
         self._engine = Engine(self.session, identity.id, self._capacity)
         self._timeout_us = to_us(conf.get().WORKER_TIMEOUT)
 
@@ -45,18 +45,18 @@ class Bookkeeper:
         self._connected = False
         self._descriptor: int | None = None
         self._backoff_us = 0
-        self._resume_us = 0
-        self._pace = Pace()
-        self._beat_us = self._watch_us = 0  # When each is next due.
-        self._last_beat_us = self._beating_since_us = 0
+        self._timer = TickTimer()
+        self._beat_us = self._watch_us = self._resume_us = monotonic_us()  # When each is next due.
+        self._last_beat_us: int | None = None
+        self._beating_since_us = monotonic_us()
 
     def due_us(self) -> int:
-        watch = self._watch_us if any(self.supervisor.flights()) else self._beat_us
-        return max(self._resume_us, min(self._pace.due_us, self._beat_us, watch))
+        watch = self._watch_us if any(self.supervisor.parts()) else self._beat_us
+        return max(self._resume_us, min(self._timer.due_us, self._beat_us, watch))
 
     def hurry(self) -> None:
-        self._pace.hurry()
-        self._beat_us = 0
+        self._timer.hurry()
+        self._beat_us = monotonic_us()
 
     def work(self) -> None:
         """Do what is due. After a fault it keeps its results, and tries again later."""
@@ -66,7 +66,7 @@ class Bookkeeper:
 
     def is_drained(self) -> bool:
         """Whether nothing is due or running, here or on any other worker."""
-        if not self._idle or self.reports or any(not flight.revoked for flight in self.supervisor.flights()):
+        if not self._idle or self.reports or any(not part.revoked for part in self.supervisor.parts()):
             return False
         self._idle = False  # Ask once for each tick.
         with self._surviving_faults():
@@ -80,7 +80,7 @@ class Bookkeeper:
         except db.Busy:
             if self.session.single_writer:  # The job that holds the lock may be the one to stop.
                 self.supervisor.revoke_expired()
-            self._pace.on_busy()
+            self._timer.on_busy()
         except Error as error:
             if not self._backoff_us:
                 logger.warning("Lost the database, and will keep trying: %s", printable(" ".join(str(error).split())))
@@ -109,10 +109,10 @@ class Bookkeeper:
         self._hear()
         if monotonic_us() >= self._beat_us:
             self._beat()
-        if self.supervisor.gained_room or monotonic_us() >= self._pace.due_us:
+        if self.supervisor.gained_room or monotonic_us() >= self._timer.due_us:
             self._tick()
         if monotonic_us() >= self._watch_us:
-            if steps := {flight.key[0] for flight in self.supervisor.flights()}:
+            if steps := self.supervisor.step_ids():
                 self.supervisor.apply(presence.view_steps(self.session, steps), self._identity.id)
             self._watch_us = monotonic_us() + _WATCH_US
         self.supervisor.send()
@@ -121,59 +121,54 @@ class Bookkeeper:
     def _hear(self) -> None:
         for hint in self.session.notifications() if self._descriptor is not None else ():
             if hint == WORK_STOPPED:
-                self._watch_us = 0
+                self._watch_us = monotonic_us()
             else:
-                self._pace.on_hint()
+                self._timer.on_hint()
 
     def _beat(self) -> None:
-        flights = list(self.supervisor.flights())
-        running = sum(len(flight.pending) for flight in flights)
+        parts = list(self.supervisor.parts())
+        running = sum(len(part.pending) for part in parts)
         presence.beat(self.session, self._identity, running=running, stopping=self.stopping)
         now = monotonic_us()
-        silence = now - self._last_beat_us if self._last_beat_us else 0
+        silence = 0 if self._last_beat_us is None else now - self._last_beat_us
         if silence > self._timeout_us:
             logger.warning(
                 "No heartbeat got through for %.0f s. Others may have taken over this worker's jobs.", silence / SECOND
             )
-        if not self._last_beat_us or silence > self._timeout_us // 2:
+        if self._last_beat_us is None or silence > self._timeout_us // 2:
             self._beating_since_us = now
         self._last_beat_us = now
         # An outage silences everyone, so only a worker that was heard all along may judge the others.
         judge = now - self._beating_since_us >= self._timeout_us
         for name in presence.dismiss_silent(self.session) if judge else ():
             logger.warning("Worker %s has been silent for WORKER_TIMEOUT. Reclaiming its jobs.", printable(name))
-        in_hand = {flight.key for flight in flights} | self.reports.keys()
+        in_hand = {part.key for part in parts} | self.reports.keys()
         if strays := presence.find_strays(self.session, self._identity.id, in_hand, judge_others=judge):
             self.reports |= strays
-            self._pace.hurry()
+            self._timer.hurry()
         self._beat_us = now + self._timeout_us // 6
         self._engine.cache.trim()
         self.log.summarise()
 
-    def _take_outcomes(self, flight: Flight, outcomes: list[Outcome]) -> None:
+    def _take_outcomes(self, part: LeasePart, outcomes: list[Outcome]) -> None:
         if not outcomes:
             return
-        self._capacity.observe(flight, outcomes)
-        self.reports.setdefault(flight.key, []).extend(outcomes)
-        if not self._pace.is_hurried:
-            left = sum(len(other.pending) for other in self.supervisor.flights() if other.key[0] == flight.key[0])
-            soon = left > 0 and self._capacity.is_brief(flight.assignment.plan)
-            self._pace.on_results(stocked=self._capacity.is_stocked(flight, left), siblings_soon=soon)
+        self._capacity.observe(part, outcomes)
+        self.reports.setdefault(part.key, []).extend(outcomes)
+        if not self._timer.is_hurried:
+            left = sum(len(other.pending) for other in self.supervisor.parts() if other.key.step_id == part.key.step_id)
+            soon = left > 0 and self._capacity.is_brief(part.assignment.plan)
+            self._timer.on_results(stocked=self._capacity.is_stocked(part, left), siblings_soon=soon)
 
     def _tick(self) -> None:
-        present, began = {flight.key[0] for flight in self.supervisor.flights()}, monotonic_us()
-        tick = self._engine.tick(self.reports, self._pace.wait_for)
+        began = monotonic_us()
+        tick = self._engine.tick(self.reports, self._timer.wait_for)
         tick.again |= sum(len(claim.branches) for claim in tick.claims) >= MOST_CLAIMED
         self.reports = tick.unrecorded
         self.supervisor.gained_room, self._idle = False, not tick.claims
-        self._pace.after(tick, began, self._poll_us())
+        self._timer.after(tick, began, self._poll_us())
         self.supervisor.apply(tick.views, self._identity.id)
-        for claim in tick.claims:
-            plan = claim.assignment.plan
-            deadline = None if claim.deadline_in_us is None else monotonic_us() + claim.deadline_in_us
-            flight = Flight(claim.assignment, claim.key, plan.pool, self._capacity.weight(plan), deadline, set())
-            urgent = claim.key[0] not in present and len(claim.branches) * flight.weight <= 1
-            self.supervisor.place(flight, claim.branches, isolated=claim.isolated, urgent=urgent or flight.weight == 1)
+        self.supervisor.place(tick.claims, self._capacity.costs)
         self.supervisor.send()
         for setback in tick.setbacks:
             if setback.step.unimportable_us is not None and not setback.final:

@@ -1,48 +1,60 @@
-"""How much a worker claims, and from which steps.
+"""How much a worker claims: what each step's jobs cost, and so how many fit. See `allotment` for the unit."""
 
-Capacity is counted in slots. A job weighs one slot, unless its handler has been measured to be fast:
-then it weighs the share of the prefetch window that it will take, and more are claimed than can start.
-"""
-
-import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from typing import NamedTuple
 
 from django_queuety.definition import StepPlan
 from django_queuety.engine.messages import End, Outcome
 from django_queuety.engine.record import IMPORT_RETRY_US
 from django_queuety.engine.rows import StepRow
 from django_queuety.units import monotonic_us
+from django_queuety.vocabulary import Pool
+from django_queuety.worker.allotment import HEADROOM, SLOT, Bid, Budget, divide_up, share_out
 from django_queuety.worker.config import WorkerConfig
-from django_queuety.worker.process import Flight
-from django_queuety.worker.supervisor import Supervisor
+from django_queuety.worker.lease_part import LeasePart
 
-_WINDOW_US = 40_000
+MOST_CLAIMED = 1_500  # In one tick, so that the children work on one batch while the next is written.
+LARGE_STATE_BYTES = 32 * 1024
+
 _SLOW_US = 100_000  # From here on, nothing is prefetched.
 _BRIEF_US = 2_000  # Up to here, a result is worth a moment's wait for its siblings.
 _MOST_JOBS = 2_000  # Prefetched for one process.
-MOST_CLAIMED = 1_500  # In one tick, so that the children work on one batch while the next is written.
-_HEADROOM = 0.25  # The share of the slots that prefetching leaves to steps that have nothing here yet.
-_HEAVIEST = (1 - _HEADROOM) / 2  # So that each slot has its next job at hand.
+_DEAREST_QUICK_JOB = (SLOT - HEADROOM) // 2  # So that each slot has its next job at hand.
+_FEW_STEPS = 8
 _MOST_STEPS = 256
+
+
+class Room(NamedTuple):
+    """What a worker's processes can take at one moment."""
+
+    slots: dict[str, int]  # For each pool, in the processes that take its jobs.
+    used: dict[str, int]  # For each pool, the cost of the jobs in hand.
+    jobs_left: int | None  # Under `--max-jobs`.
+    step_ids: Collection[int]  # The steps that have jobs here.
+
+    def free(self, pool: str) -> int:
+        return self.slots[pool] * SLOT - self.used[pool]
 
 
 @dataclass(slots=True)
 class _Speed:
-    mean_us: float
+    mean_us: int
     samples: int
 
 
 class Capacity:
-    def __init__(self, config: WorkerConfig, supervisor: Supervisor) -> None:
+    """The engine's `Demand`, for a worker."""
+
+    def __init__(self, config: WorkerConfig, room: Callable[[], Room]) -> None:
         self._config = config
         self._slots = config.slots
-        self._supervisor = supervisor
+        self._room = room
         self._speeds: dict[str, _Speed] = {}
         self._shunned: dict[str, int] = {}
-        self._served: dict[str, int] = defaultdict(int)  # Steps, at the last claim.
+        self._served: Counter[str] = Counter()  # The steps of each pool that the last tick moved on.
+        self.costs: dict[int, int] = {}  # What one job cost, for each step of the last allotment.
 
     @property
     def queues(self) -> Sequence[str]:
@@ -56,78 +68,74 @@ class Capacity:
         """For longer than its jobs wait, so that a worker which has the handler gets to them first."""
         self._shunned[plan.path] = monotonic_us() + 2 * IMPORT_RETRY_US
 
-    def observe(self, flight: Flight, outcomes: list[Outcome]) -> None:
-        path = flight.assignment.plan.path
-        durations = [finished - started for _, _, _, started, finished in outcomes if started and finished]
-        if len(durations) < len(outcomes) and not flight.recalled and outcomes[-1][1] == End.RETURNED:
+    def observe(self, part: LeasePart, outcomes: list[Outcome]) -> None:
+        """Learn how long a handler takes."""
+        path = part.assignment.plan.path
+        durations = [
+            outcome.finished_us - outcome.started_us
+            for outcome in outcomes
+            if outcome.started_us is not None and outcome.finished_us is not None
+        ]
+        if len(durations) < len(outcomes) and not part.recalled and outcomes[-1].end == End.RETURNED:
             self._speeds.pop(path, None)  # They waited too long, so it is slower than it was.
         elif durations:
-            mean = sum(durations) / len(durations)
+            mean = sum(durations) // len(durations)
             speed = self._speeds.setdefault(path, _Speed(mean, 0))
-            speed.mean_us = mean if mean > _SLOW_US else speed.mean_us + (mean - speed.mean_us) * 0.3
+            speed.mean_us = mean if mean > _SLOW_US else (7 * speed.mean_us + 3 * mean) // 10
             speed.samples += len(durations)
 
     def is_brief(self, plan: StepPlan) -> bool:
         speed = self._speeds.get(plan.path)
         return speed is not None and speed.mean_us < _BRIEF_US and plan.needed is None
 
-    def weight(self, plan: StepPlan) -> float:
-        speed = self._speeds.get(plan.path)
-        if speed is None or speed.mean_us > _SLOW_US or not plan.may_prefetch:
-            return 1.0
-        # A few quick samples do not earn a deep prefetch.
-        floor = max(self._slots[plan.pool] / _MOST_JOBS, 1 / speed.samples)
-        return max(floor, min(speed.mean_us / _WINDOW_US, _HEAVIEST))
-
-    def is_stocked(self, flight: Flight, left: int) -> bool:
-        """Whether `left` more jobs like the flight's are half a prefetch window's worth, and several for each slot."""
-        slots = self._slots[flight.pool] * self._config.processes
-        return left > 2 * slots and left * flight.weight > slots * _HEAVIEST
+    def is_stocked(self, part: LeasePart, left: int) -> bool:
+        """Whether `left` more jobs like the part's are half a prefetch's worth, and several for each slot."""
+        slots = self._slots[part.pool] * self._config.processes
+        return left > 2 * slots and left * part.cost > slots * _DEAREST_QUICK_JOB
 
     def step_limits(self) -> dict[str, int]:
-        return {
-            pool: min(max(2 * self._served[pool], min(math.ceil(free), 8) + 1), _MOST_STEPS)
-            for pool, free in self._free().items()
-            if free > 0
-        }
+        """A tick locks a few more steps than can start, or twice as many as the last one had a use for."""
+        room, limits = self._room(), {}
+        for pool in self._slots:
+            if (free := room.free(pool)) > 0:
+                few = min(divide_up(free, SLOT), _FEW_STEPS) + 1
+                limits[pool] = min(max(2 * self._served[pool], few), _MOST_STEPS)
+        return limits
 
     def allot(self, offers: list[tuple[StepRow, int]]) -> list[int]:
-        """Higher priorities first. Equal ones share evenly, but in portions of at least one slot."""
-        free, counts = self._free(), [0] * len(offers)
-        serving = [child for child in self._supervisor.children if child.serving]
-        left = sum(math.inf if child.jobs_left is None else child.jobs_left for child in serving)
-        left = min(left, MOST_CLAIMED)
-        present = {flight.key[0] for flight in self._supervisor.flights()}
-        order = sorted(range(len(offers)), key=lambda n: offers[n][0].pool)
-        for (pool, _), group in groupby(order, lambda n: (offers[n][0].pool, offers[n][0].priority)):
-            hungry = list(group)
-            while hungry:
-                sharing, hungry = hungry, []
-                for position, n in enumerate(sharing):
-                    step, available = offers[n]
-                    weight = self.weight(step.plan)
-                    usable = free[pool] - (_HEADROOM * self._slots[pool] * len(serving) if weight < 1 else 0)
-                    share = min(max(usable / (len(sharing) - position), 1), usable)
-                    count = math.floor(share / weight + 1e-9)
-                    if free[pool] > 1e-9 and (weight == 1 or (step.id not in present and not counts[n])):
-                        count = max(count, math.ceil(min(free[pool], 1) / weight - 1e-9))
-                    count = int(min(count, available - counts[n], left))
-                    if count > 0:
-                        counts[n] += count
-                        free[pool] -= count * weight
-                        left -= count
-                        hungry.append(n)
-        self._served.clear()
-        for (step, _), count in zip(offers, counts, strict=True):
-            self._served[step.pool] += count > 0
-        return counts
+        room = self._room()
+        bids: dict[int, Bid] = {}
+        by_pool: dict[str, list[Bid]] = defaultdict(list)
+        for step, available in offers:
+            bids[step.id] = Bid(step.priority, self._cost(step, available), available, step.id not in room.step_ids)
+            by_pool[step.pool].append(bids[step.id])
+        jobs = MOST_CLAIMED if room.jobs_left is None else min(room.jobs_left, MOST_CLAIMED)
+        for pool in sorted(by_pool):
+            budget = Budget(room.slots[pool], room.free(pool), jobs)
+            share_out(budget, by_pool[pool])
+            jobs = budget.jobs
+        self.costs = {step_id: bid.cost for step_id, bid in bids.items()}
+        # A step that a rate limit leaves nothing to offer joins the limit's line, which also makes way for others.
+        self._served = Counter(
+            step.pool for step, available in offers if bids[step.id].granted or (step.plan.rate_key and not available)
+        )
+        return [bid.granted for bid in bids.values()]
 
-    def _free(self) -> dict[str, float]:
-        serving = sum(child.serving for child in self._supervisor.children)
-        free = {pool: float(slots * serving) for pool, slots in self._slots.items()}
-        for flight in self._supervisor.flights():
-            free[flight.pool] -= len(flight.pending) * flight.weight
-        for child in self._supervisor.children:
-            if child.stalled and not child.retiring:  # Its slots were not counted above, so its jobs must not be.
-                free = {pool: slots + child.load(pool) for pool, slots in free.items()}
-        return free
+    def _cost(self, step: StepRow, available: int) -> int:
+        speed = self._speeds.get(step.plan.path)
+        if speed is None or speed.mean_us > _SLOW_US or not step.plan.may_prefetch:
+            return SLOT
+        cost = max(
+            min(speed.mean_us, _DEAREST_QUICK_JOB),
+            divide_up(SLOT, speed.samples),  # A few quick samples do not earn a deep prefetch.
+            self._slots[step.pool] * SLOT // _MOST_JOBS,
+        )
+        if available and step.pool != Pool.SIGNAL and _state_bytes(step) > LARGE_STATE_BYTES:
+            # Its jobs fill a slot between them, so a worker holds no more large states than it has slots.
+            # The jobs of a wide step share one state, and are prefetched as usual.
+            cost = max(cost, divide_up(SLOT, available))
+        return min(cost, SLOT)
+
+
+def _state_bytes(step: StepRow) -> int:
+    return sum(map(len, step.run.contents.state.values()))

@@ -95,7 +95,7 @@ class Coordinator:
 
     def _wait(self) -> None:
         supervisor = self._books.supervisor
-        nap = _TIMED_NAP_US if self._books.stopping or any(map(timeouts.is_timed, supervisor.flights())) else _NAP_US
+        nap = _TIMED_NAP_US if self._books.stopping or any(map(timeouts.is_timed, supervisor.parts())) else _NAP_US
         timeout = max(0, min(nap, self._books.due_us() - monotonic_us())) / SECOND
         # Take all that the children have sent, so that one transaction records it.
         for _ in range(64):
@@ -132,12 +132,12 @@ class Coordinator:
             books.stopping = True
             books.supervisor.close()
             books.hurry()
-            if any(books.supervisor.flights()):
+            if any(books.supervisor.parts()):
                 logger.info(
                     "Stopping. Running jobs have %g s to finish; a second signal stops them now.", self._config.grace
                 )
         if monotonic_us() >= kill_at_us:
-            if jobs := sum(len(flight.pending) for flight in books.supervisor.flights()):
+            if jobs := sum(len(part.pending) for part in books.supervisor.parts()):
                 logger.warning("Stopping now, and handing back %s at no cost in attempts.", log.counted(jobs, "job"))
             books.supervisor.kill_all()
 

@@ -10,40 +10,22 @@ from dataclasses import dataclass
 import psutil
 from django.db import connections
 
-from django_queuety.engine.messages import Assignment, Branch, End, Failure, LeaseKey, Outcome
+from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome
 from django_queuety.units import SECOND
 from django_queuety.worker import child
+from django_queuety.worker.allotment import SLOT
 from django_queuety.worker.channel import Channel, Message
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.janitor import kill_group, kill_tree
+from django_queuety.worker.lease_part import LeasePart
 from django_queuety.worker.slots import STALL_US, JobKey, Slots
 
 # A claimed job that has not started by then is handed back. So nothing is hoarded, and nothing starts
 # long after a pause or a cancel that the worker has not heard of.
 _START_WITHIN_US = SECOND // 2
 _PACED_START_WITHIN_US = SECOND // 10  # Under a rate limit, a late start would make a burst.
-_LIGHT, _LIGHT_START_WITHIN_US = 0.05, SECOND // 5  # A deep prefetch that waits this long was a mistake.
+_LIGHT, _LIGHT_START_WITHIN_US = SLOT // 20, SECOND // 5  # A deep prefetch that waits this long was a mistake.
 _FORGET_AFTER_US = 60 * SECOND
-
-
-@dataclass(slots=True, eq=False)
-class Flight:
-    """The jobs of one lease that one child has, or that wait for a child of their own."""
-
-    assignment: Assignment
-    key: LeaseKey
-    pool: str
-    weight: float  # The share of a slot that each job stands for.
-    deadline_us: int | None
-    pending: set[int]
-    start_by_us: int = 0  # Set when a child gets it.
-    recalled: bool = False
-    revoked: bool = False
-
-    def part(self, branches: list[Branch]) -> "Flight":
-        return Flight(
-            self.assignment, self.key, self.pool, self.weight, self.deadline_us, {branch[0] for branch in branches}
-        )
 
 
 @dataclass(slots=True)
@@ -64,7 +46,7 @@ class ChildProcess:
         self.jobs_left = config.max_jobs
         self.active_us = now
         self.used = False  # It has finished a job, so replacing it makes progress.
-        self.flights: dict[LeaseKey, Flight] = {}
+        self.parts: dict[LeaseKey, LeasePart] = {}
         self.overdue: dict[JobKey, Overdue] = {}
         self.outbox: list[Message] = []
         self._assignments: dict[tuple[int, int], int] = {}  # Those that it knows, and when each was last used.
@@ -82,8 +64,10 @@ class ChildProcess:
             self._process.start()
         self.pid: int = self._process.pid or 0
 
-    @property
-    def serving(self) -> bool:
+    def accepts(self, jobs: int) -> int:
+        return jobs if self.jobs_left is None else min(jobs, self.jobs_left)
+
+    def serves(self, pool: str) -> bool:
         return self.ready and not (self.retiring or self.solo or self.stalled) and self.jobs_left != 0
 
     def feel_pulse(self, now: int) -> None:
@@ -91,9 +75,9 @@ class ChildProcess:
 
     def reweigh(self, now: int) -> None:
         """Jobs that are still here after their time to start are running, and each fills a slot."""
-        for flight in self.flights.values():
-            if flight.start_by_us < now:
-                flight.weight = 1.0
+        for part in self.parts.values():
+            if part.is_late(now):
+                part.cost = SLOT
 
     def is_spent(self) -> bool:
         """It has had its `--max-jobs`. Until one has started, all may come back, as after a slow import."""
@@ -104,25 +88,25 @@ class ChildProcess:
         taken = self.slots.taken()
         return all(job in self.overdue or taken.get(job) == 0 for job in self.jobs())
 
-    def load(self, pool: str) -> float:
-        return sum(len(flight.pending) * flight.weight for flight in self.flights.values() if flight.pool == pool)
+    def load(self, pool: str) -> int:
+        return sum(part.load for part in self.parts.values() if part.pool == pool)
 
     def jobs(self) -> Iterator[JobKey]:
-        return ((key, index) for key, flight in self.flights.items() for index in flight.pending)
+        return ((key, index) for key, part in self.parts.items() for index in part.pending)
 
-    def give(self, flight: Flight, branches: list[Branch], now: int, *, urgent: bool) -> None:
-        assignment = flight.assignment
+    def give(self, part: LeasePart, branches: list[Branch], now: int, *, urgent: bool) -> None:
+        assignment = part.assignment
         if assignment.identity not in self._assignments:
             self.outbox.append(("assignment", assignment))
         self._assignments[assignment.identity] = self.active_us = now
         interval = assignment.plan.options.interval_us
         within = min(max(_PACED_START_WITHIN_US, interval // 2), _START_WITHIN_US) if interval else _START_WITHIN_US
-        if flight.weight * len(branches) > 1 and flight.weight < _LIGHT:
+        if part.cost * len(branches) > SLOT and part.cost < _LIGHT:
             within = _LIGHT_START_WITHIN_US
         self.outbox.append(
-            ("run", assignment.identity, flight.key.token, list(map(tuple, branches)), now + within, urgent)
+            ("run", assignment.identity, part.key.token, list(map(tuple, branches)), now + within, urgent)
         )
-        self.flights[flight.key] = given = flight.part(branches)
+        self.parts[part.key] = given = part.with_only(branches)
         given.start_by_us = now + within
         if self.jobs_left is not None:
             self.jobs_left -= len(branches)
@@ -132,10 +116,10 @@ class ChildProcess:
         if self.jobs_left is not None:
             self.jobs_left += sum(not outcome[3] for outcome in outcomes)
 
-    def recall(self, flight: Flight, *, revoke: bool) -> None:
-        if (flight.recalled, flight.revoked) < (True, revoke):
-            flight.recalled, flight.revoked = True, revoke
-            self.outbox.append(("recall", flight.key, revoke))
+    def recall(self, part: LeasePart, *, revoke: bool) -> None:
+        if (part.recalled, part.revoked) < (True, revoke):
+            part.recalled, part.revoked = True, revoke
+            self.outbox.append(("recall", part.key, revoke))
 
     def forget(self, ended: set[int], now: int) -> None:
         """Let the child drop the states of steps that have ended or that it has not seen for a while."""

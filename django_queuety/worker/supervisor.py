@@ -8,16 +8,21 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from django_queuety.engine.messages import Branch, End, Failure, LeaseKey, Outcome, StepView
+from django_queuety.engine.messages import Branch, Claim, End, Failure, LeaseKey, Outcome, StepView
 from django_queuety.exceptions import QueuetyError
 from django_queuety.units import SECOND, monotonic_us, to_us
+from django_queuety.vocabulary import Pool
 from django_queuety.worker import janitor, timeouts
+from django_queuety.worker.allotment import SLOT
+from django_queuety.worker.capacity import Room
 from django_queuety.worker.channel import Packed
 from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.lease_part import LeasePart
 from django_queuety.worker.log import counted
 from django_queuety.worker.placement import divide
-from django_queuety.worker.process import ChildProcess, Flight
+from django_queuety.worker.process import ChildProcess
 from django_queuety.worker.slots import JobKey
+from django_queuety.worker.stalls import Blocked, Blocker
 
 logger = logging.getLogger("django_queuety")
 
@@ -28,7 +33,7 @@ _SOLO_IDLE_US = 2 * SECOND
 
 class Supervisor:
     def __init__(
-        self, config: WorkerConfig, selector: selectors.BaseSelector, report: Callable[[Flight, list[Outcome]], None]
+        self, config: WorkerConfig, selector: selectors.BaseSelector, report: Callable[[LeasePart, list[Outcome]], None]
     ) -> None:
         self.children: list[ChildProcess] = []
         self.started = False  # Its first children have all become ready.
@@ -37,39 +42,73 @@ class Supervisor:
         self._config = config
         self._selector = selector
         self._report = report
-        self._suspects: deque[tuple[Flight, Branch]] = deque()  # Each waits for a process of its own.
+        self._suspects: deque[tuple[LeasePart, Branch]] = deque()  # Each waits for a process of its own.
         self._next_round_us = 0
         self._spawn_after_us = 0
         self._janitor = subprocess.Popen(
             [sys.executable, "-P", janitor.__file__], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
 
-    def flights(self) -> Iterator[Flight]:
+    def parts(self) -> Iterator[LeasePart]:
         for child in self.children:
-            yield from child.flights.values()
-        for flight, _ in self._suspects:
-            yield flight
+            yield from child.parts.values()
+        for part, _ in self._suspects:
+            yield part
 
-    def place(self, flight: Flight, branches: list[Branch], *, isolated: bool, urgent: bool) -> None:
-        """Spread a claim over the children that have most room."""
+    def step_ids(self) -> set[int]:
+        return {part.key.step_id for part in self.parts()}
+
+    def blockers(self) -> list[Blocker]:
+        """The jobs that were running in each process that has stopped answering."""
+        found = []
+        for child in self.children:
+            jobs = child.slots.taken().keys() & set(child.jobs()) if child.stalled else set()
+            for key, index in jobs:
+                step, since = child.parts[key].assignment, child.slots.pulse_us.value
+                job = step.workflow_id, step.step_id, step.name, index, step.plan.handler(index).path
+                found.append(Blocker(*job, child.pid, Blocked.PROCESS, since, len(jobs) == 1))
+        return found
+
+    def room(self) -> Room:
+        slots = {
+            pool: count * sum(child.serves(pool) for child in self.children)
+            for pool, count in self._config.slots.items()
+        }
+        used = {pool: sum(child.load(pool) for child in self.children if not child.stalled) for pool in slots}
+        for part, _ in self._suspects:
+            used[part.pool] += part.load
+        left = sum(child.jobs_left or 0 for child in self.children if child.serves(Pool.THREAD))
+        return Room(slots, used, left if self._config.max_jobs else None, self.step_ids())
+
+    def place(self, leases: list[Claim], costs: Mapping[int, int]) -> None:
+        """Spread new leases over the children that have most room. `costs` has each step's cost of one job."""
+        present, now = self.step_ids(), monotonic_us()
+        for lease in leases:
+            step_id, cost = lease.key.step_id, costs[lease.key.step_id]
+            deadline = None if lease.deadline_in_us is None else now + lease.deadline_in_us
+            whole = LeasePart(lease.assignment, lease.key, lease.assignment.plan.pool, cost, deadline, set())
+            urgent = cost == SLOT or (step_id not in present and len(lease.branches) * cost <= SLOT)
+            self._place(whole, lease.branches, isolated=lease.isolated, urgent=urgent)
+
+    def _place(self, part: LeasePart, branches: list[Branch], *, isolated: bool, urgent: bool) -> None:
         if self.closed:
-            self._end(flight, [branch[0] for branch in branches], End.RETURNED)
+            self._end(part, [branch[0] for branch in branches], End.RETURNED)
             return
         if isolated:
-            self._suspects += [(flight.part([branch]), branch) for branch in branches]
+            self._suspects += [(part.with_only([branch]), branch) for branch in branches]
             return
-        for child, count in divide(flight, len(branches), self.children).items():
-            child.give(flight, branches[:count], monotonic_us(), urgent=urgent)
+        for child, count in divide(part, len(branches), self.children).items():
+            child.give(part, branches[:count], monotonic_us(), urgent=urgent)
             branches = branches[count:]
-        self._end(flight, [branch[0] for branch in branches], End.RETURNED)
+        self._end(part, [branch[0] for branch in branches], End.RETURNED)
 
     def apply(self, views: Mapping[int, StepView], worker: int) -> None:
         """Call back the jobs that may no longer start, and cancel those whose lease is gone."""
         now, ended = monotonic_us(), {step_id for step_id, view in views.items() if view.ended}
         for child in self.children:
-            for (step_id, token), flight in child.flights.items():
+            for (step_id, token), part in child.parts.items():
                 if (view := views.get(step_id)) and not view.allows(token, worker):
-                    child.recall(flight, revoke=view.owners.get(token) != worker)
+                    child.recall(part, revoke=view.owners.get(token) != worker)
             child.forget(ended, now)
         self._release_suspects(lambda key: key[0] in views and not views[key[0]].allows(key[1], worker))
 
@@ -77,9 +116,9 @@ class Supervisor:
         """Stop the atomic jobs that have passed their step's deadline, without waiting for the database to say so."""
         now = monotonic_us()
         for child in self.children:
-            for flight in child.flights.values():
-                if flight.assignment.plan.atomic and flight.deadline_us is not None and flight.deadline_us < now:
-                    child.recall(flight, revoke=True)
+            for part in child.parts.values():
+                if part.assignment.plan.atomic and part.deadline_us is not None and part.deadline_us < now:
+                    child.recall(part, revoke=True)
 
     def tend(self) -> None:
         """Look after the children, and send them what has gathered."""
@@ -133,14 +172,14 @@ class Supervisor:
     def _on_results(self, child: ChildProcess, reports: dict[LeaseKey, list[Packed]]) -> None:
         child.active_us = monotonic_us()
         for key, packed in reports.items():
-            flight, outcomes = child.flights[key], list(map(Outcome._make, packed))
+            part, outcomes = child.parts[key], list(map(Outcome._make, packed))
             child.note_outcomes(outcomes)
             if child.overdue:
                 outcomes = [outcome for outcome in outcomes if not self._hold(child, (key, outcome[0]), outcome)]
-            flight.pending.difference_update([outcome[0] for outcome in outcomes])
-            if not flight.pending:
-                del child.flights[key]
-            self._report(flight, outcomes)
+            part.pending.difference_update([outcome[0] for outcome in outcomes])
+            if not part.pending:
+                del child.parts[key]
+            self._report(part, outcomes)
 
     def _hold(self, child: ChildProcess, job: JobKey, outcome: Outcome) -> bool:
         """An overdue job has not stopped while something that it started may still be running."""
@@ -178,7 +217,7 @@ class Supervisor:
             return self._kill(child)
         if not child.retiring and child.is_spent():
             self._retire(child, f"it has been given {self._config.max_jobs:,} jobs", recall=False)
-        if child.retiring and not child.flights:
+        if child.retiring and not child.parts:
             self._kill(child, patience=1 if child.ready else 0)
         return None
 
@@ -189,7 +228,7 @@ class Supervisor:
             self._bury(child)
         elif limit and child.used and (size := child.memory_mb()) > limit:
             self._retire(child, f"it uses {size:.0f} MB")
-        elif child.solo and not child.flights and not self._suspects and now - child.active_us > _SOLO_IDLE_US:
+        elif child.solo and not child.parts and not self._suspects and now - child.active_us > _SOLO_IDLE_US:
             self._retire(child)
         else:
             child.forget(set(), now)
@@ -197,9 +236,9 @@ class Supervisor:
     def _replenish(self, now: int) -> None:
         solos = [child for child in self.children if child.solo and not child.retiring]
         for child in solos:
-            if self._suspects and child.ready and not child.flights:
-                flight, branch = self._suspects.popleft()
-                child.give(flight, [branch], now, urgent=True)
+            if self._suspects and child.ready and not child.parts:
+                part, branch = self._suspects.popleft()
+                child.give(part, [branch], now, urgent=True)
         if now >= self._spawn_after_us:
             regular = sum(not child.solo and not child.retiring for child in self.children)
             wanted = len(self._suspects) - sum(not child.ready for child in solos)
@@ -230,8 +269,8 @@ class Supervisor:
         if reason and not child.retiring:
             logger.info("Replacing process %s once its jobs have ended: %s.", child.pid, reason)
         if recall:
-            for flight in child.flights.values():
-                child.recall(flight, revoke=flight.revoked)
+            for part in child.parts.values():
+                child.recall(part, revoke=part.revoked)
         if not child.retiring:
             child.retiring = True
             child.outbox.append(("retire",))
@@ -273,22 +312,22 @@ class Supervisor:
         child.channel.socket.close()
         ends = blame(how) if blame else {}
         ends |= {job: entry.verdict for job, entry in child.overdue.items() if entry.verdict}
-        for key, flight in child.flights.items():
-            for index in sorted(flight.pending):
-                self._end(flight, [index], *ends.get((key, index), (End.RETURNED, None)))
+        for key, part in child.parts.items():
+            for index in sorted(part.pending):
+                self._end(part, [index], *ends.get((key, index), (End.RETURNED, None)))
 
     def _release_suspects(self, unwanted: Callable[[LeaseKey], bool]) -> None:
         for _ in range(len(self._suspects)):
-            flight, branch = self._suspects.popleft()
-            if unwanted(flight.key):
-                self._end(flight, [branch[0]], End.RETURNED)
+            part, branch = self._suspects.popleft()
+            if unwanted(part.key):
+                self._end(part, [branch[0]], End.RETURNED)
             else:
-                self._suspects.append((flight, branch))
+                self._suspects.append((part, branch))
 
-    def _end(self, flight: Flight, indexes: list[int], end: End, failure: Failure | None = None) -> None:
+    def _end(self, part: LeasePart, indexes: list[int], end: End, failure: Failure | None = None) -> None:
         if indexes:
             now = monotonic_us()
-            self._report(flight, [Outcome(index, end, failure, finished_us=now) for index in indexes])
+            self._report(part, [Outcome(index, end, failure, finished_us=now) for index in indexes])
 
     def _tell_janitor(self, line: str) -> None:
         assert self._janitor.stdin is not None

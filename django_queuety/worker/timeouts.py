@@ -9,7 +9,8 @@ from django_queuety.engine.messages import End, Failure
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import SECOND, to_us
 from django_queuety.vocabulary import Pool
-from django_queuety.worker.process import ChildProcess, Flight, Overdue
+from django_queuety.worker.lease_part import LeasePart
+from django_queuety.worker.process import ChildProcess, Overdue
 from django_queuety.worker.slots import JobKey
 
 _ANSWER_US = SECOND
@@ -17,21 +18,21 @@ _CANCEL_US = SECOND  # For an async job to finish its clean-up.
 _CLOCK_SLACK_US = SECOND // 10
 
 
-def is_timed(flight: Flight) -> bool:
-    return (flight.revoked and flight.deadline_us is not None) or flight.assignment.plan.has_timeout
+def is_timed(part: LeasePart) -> bool:
+    return (part.revoked and part.deadline_us is not None) or part.assignment.plan.has_timeout
 
 
 def interrupt_overdue(child: ChildProcess, now: int) -> None:
-    if not any(map(is_timed, child.flights.values())):
+    if not any(map(is_timed, child.parts.values())):
         return
     for job, started in child.slots.taken().items():
-        flight = child.flights.get(job[0])
-        if flight and started and job[1] in flight.pending and job not in child.overdue:
-            timeout = flight.assignment.plan.handler(job[1]).options.timeout
-            expired = flight.revoked and flight.deadline_us is not None and flight.deadline_us < now + _CLOCK_SLACK_US
+        part = child.parts.get(job[0])
+        if part and started and job[1] in part.pending and job not in child.overdue:
+            timeout = part.assignment.plan.handler(job[1]).options.timeout
+            expired = part.revoked and part.deadline_us is not None and part.deadline_us < now + _CLOCK_SLACK_US
             if expired or (timeout is not None and now - started > to_us(timeout)):
                 child.overdue[job] = Overdue(now)
-                child.outbox.append(("interrupt", job, flight.pool))
+                child.outbox.append(("interrupt", job, part.pool))
 
 
 def is_frozen(child: ChildProcess, now: int) -> bool:
@@ -40,7 +41,7 @@ def is_frozen(child: ChildProcess, now: int) -> bool:
 
 def must_be_killed(child: ChildProcess, now: int) -> bool:
     return any(
-        entry.verdict and (child.flights[key].pool != Pool.ASYNC or now - entry.asked_us > _CANCEL_US)
+        entry.verdict and (child.parts[key].pool != Pool.ASYNC or now - entry.asked_us > _CANCEL_US)
         for (key, _), entry in child.overdue.items()
     )
 
@@ -52,7 +53,7 @@ def after_freeze(child: ChildProcess) -> dict[JobKey, tuple[End, Failure]]:
     ends = {}
     for job in started:
         if job in child.overdue:
-            failure = timed_out(child.flights[job[0]].assignment.plan.handler(job[1]))
+            failure = timed_out(child.parts[job[0]].assignment.plan.handler(job[1]))
             ends[job] = child.overdue[job].verdict or (End.FAILED if len(started) == 1 else End.FROZEN, failure)
         else:
             ends[job] = End.CRASHED, lost

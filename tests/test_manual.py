@@ -75,7 +75,11 @@ def test_links_lead_somewhere(page):
         ("options.md", [*(option.name for option in fields(Options)), *conf.KEYS]),
         (
             "commands.md",
-            [f"--{f.name.replace('_', '-')}" for f in fields(WorkerConfig) if f.name not in ("verbosity", "id")],
+            [
+                f"--{f.name.replace('_', '-')}"
+                for f in fields(WorkerConfig)
+                if f.name not in ("verbosity", "id", "command")
+            ],
         ),
     ],
 )

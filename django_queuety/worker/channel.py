@@ -3,15 +3,16 @@
 import pickle
 import socket
 import struct
-from typing import Any
 
-Message = tuple[Any, ...]  # A verb, then its arguments. Users' values travel as stored text.
+from django_queuety.worker.protocol import Answer, Order
 
-# An Outcome or a Branch as a plain tuple. There is one for each job, and named tuples are slow to pickle.
-Packed = tuple[Any, ...]
-
-_HEADER = struct.Struct("!Q")
+_HEADER = struct.Struct("!4sQ")  # The signature, and the length of what follows.
+_SIGNATURE = b"\xffQy\x01"
 _CHUNK = 256 * 1024
+
+
+class Garbled(Exception):
+    """Something else has written to the socket, as a handler with a stale descriptor can."""
 
 
 class Channel:
@@ -26,9 +27,9 @@ class Channel:
     def backlog(self) -> bool:
         return bool(self._outgoing)
 
-    def send(self, *messages: Message) -> None:
+    def send(self, *messages: Order | Answer) -> None:
         data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-        self._outgoing += _HEADER.pack(len(data))
+        self._outgoing += _HEADER.pack(_SIGNATURE, len(data))
         self._outgoing += data
         self.flush()
 
@@ -39,7 +40,7 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError:
-            self._outgoing.clear()  # The other end is gone, which `receive` reports.
+            self._outgoing.clear()  # The other end is gone, which `read` reports.
 
     def has_unread(self) -> bool:
         try:
@@ -47,22 +48,30 @@ class Channel:
         except OSError:
             return False
 
-    def receive(self) -> list[Message] | None:
-        """The messages completed by what can be read now, or None once the other end is gone."""
+    def read(self) -> bool:
+        """Take in what has arrived. False once the other end is gone."""
         try:
             data = self.socket.recv(_CHUNK)
         except BlockingIOError:
-            return []
+            return True
         except OSError:
-            return None
-        if not data:
-            return None
+            return False
         self._incoming += data
-        messages: list[Message] = []
-        while len(self._incoming) >= _HEADER.size:
-            end = _HEADER.size + _HEADER.unpack_from(self._incoming)[0]
-            if len(self._incoming) < end:
-                break
-            messages += pickle.loads(self._incoming[_HEADER.size : end])
-            del self._incoming[:end]
+        return bool(data)
+
+    def take(self) -> tuple[object, ...]:
+        """The messages of the next `send`, or nothing if they have not all been read yet."""
+        if not _SIGNATURE.startswith(self._incoming[: len(_SIGNATURE)]):
+            raise Garbled
+        if len(self._incoming) < _HEADER.size:
+            return ()
+        _, length = _HEADER.unpack_from(self._incoming)
+        end = _HEADER.size + length
+        if len(self._incoming) < end:
+            return ()
+        try:
+            messages = tuple(pickle.loads(self._incoming[_HEADER.size : end]))
+        except Exception as error:
+            raise Garbled from error
+        del self._incoming[:end]
         return messages

@@ -1,68 +1,45 @@
-"""A process that runs handlers. Its main thread only listens to the coordinator."""
+"""A process that runs handlers. Its main thread only listens to the coordinator, and watches the event loop."""
 
-import gc
 import os
 import selectors
-import signal
-import socket
 import sys
 import threading
-import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NoReturn
+from traceback import FrameSummary
+from typing import TextIO
 from weakref import WeakValueDictionary
 
-import django
-from django.conf import settings
-
-from django_queuety.engine.messages import Assignment, End, LeaseKey, Outcome
+from django_queuety.engine.messages import End, LeaseKey, Outcome
 from django_queuety.runner import Lease, RunningJob, Work, delivery
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
-from django_queuety.worker import connections, log
 from django_queuety.worker.async_pool import AsyncPool
-from django_queuety.worker.channel import Channel, Message, Packed
+from django_queuety.worker.channel import Channel
 from django_queuety.worker.config import WorkerConfig
-from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
-from django_queuety.worker.slots import STALL_US, JobKey, Slots
+from django_queuety.worker.loop_watch import PULSE_SECONDS, LoopWatch
+from django_queuety.worker.protocol import (
+    Answer,
+    AssignmentKey,
+    Exit,
+    Forget,
+    Interrupt,
+    Interrupted,
+    Learn,
+    LoopBlocked,
+    Packed,
+    Ready,
+    Recall,
+    Results,
+    Retire,
+    Run,
+    Spoiled,
+    Verdict,
+)
+from django_queuety.worker.slots import JobKey, Slots
 from django_queuety.worker.thread_pool import ThreadPool
 
 _BATCH_SECONDS = 0.004  # How long results gather while more jobs wait in line.
-_PULSE_SECONDS = 0.2
-
-
-def main(connection: socket.socket, slots: Slots, config: WorkerConfig, database_names: dict[str, Any]) -> NoReturn:
-    # Only the coordinator decides when a child stops. Not SIG_IGN, which subprocesses would inherit.
-    _on_stop_signals(lambda *_: None)
-    if sys.platform != "win32":
-        os.setsid()
-        os.register_at_fork(after_in_child=lambda: _on_stop_signals(signal.SIG_DFL))
-    status = 0
-    try:
-        for alias, name in database_names.items():
-            settings.DATABASES[alias]["NAME"] = name  # A test runner changes them after the settings are read.
-        django.setup()
-        connections.tune(config.id)
-        log.configure(config.verbosity)
-        gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
-        Child(Channel(connection), slots, config).serve()
-    except BaseException:
-        traceback.print_exc()
-        status = 1
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    if not status:
-        kill_tree(os.getpid())
-    os._exit(status)
-
-
-def _on_stop_signals(action: Callable[..., None] | signal.Handlers) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, action)
 
 
 class Child:
@@ -70,101 +47,130 @@ class Child:
         self._channel = channel
         self._slots = slots
         self._sending = threading.Lock()
+        self._send_error: Exception | None = None
         self._results: deque[tuple[LeaseKey, Outcome]] = deque()
-        self._works: dict[tuple[int, int], Work] = {}
+        self._works: dict[AssignmentKey, Work] = {}
         self._leases: WeakValueDictionary[LeaseKey, Lease] = WeakValueDictionary()
-        self._pulse_us = monotonic_us()
-        self._stalled_us = 0  # When the process last came out of a freeze.
+        self._streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream and _is_open(stream)]
 
-        unused = iter(slots.split())
+        unused = iter(slots.all)
         shares = {pool: [next(unused) for _ in range(count)] for pool, count in config.slots.items()}
         events = AsyncPool(shares.pop(Pool.ASYNC), config.lanes, self)
         self._pools: dict[str, AsyncPool | ThreadPool] = {Pool.ASYNC: events}
         self._pools |= {pool: ThreadPool(pool, share, self) for pool, share in shares.items()}
         delivery.set_threads(config.slots[Pool.SIGNAL])
-        self._loop = events.loop
-        self._loop.call_soon_threadsafe(self._pulse)
+        self._loop_watch = LoopWatch(events, slots)
 
-    def serve(self) -> None:
-        """Returns when the coordinator has closed the channel, or died."""
+    def serve(self) -> bool:
+        """True once the coordinator has dismissed this child, and False if the coordinator is gone."""
         selector = selectors.DefaultSelector()
         selector.register(self._channel.socket, selectors.EVENT_READ)
-        self._slots.pulse_us.value = monotonic_us()
-        self._send(("ready",))
-        while True:
-            self._slots.pulse_us.value = monotonic_us()
+        self._slots.pulse_us = monotonic_us()
+        self._send(Ready())
+        while self._send_error is None:
+            self._slots.pulse_us = now = monotonic_us()
+            if self._loop_watch.has_found_blocker(now):
+                self._report_blocked_loop()
             # Lines first: a thread adds its result before it takes the next job, so one of the two is seen.
             busy = any(pool.line for pool in self._pools.values()) or self._results
-            if selector.select(_BATCH_SECONDS if busy else _PULSE_SECONDS):
-                messages = self._channel.receive()
-                if messages is None:
-                    return
-                for verb, *arguments in messages:
-                    getattr(self, f"_on_{verb}")(*arguments)
+            if selector.select(_BATCH_SECONDS if busy else PULSE_SECONDS):
+                if not self._channel.read():
+                    return False
+                while orders := self._channel.take():
+                    for order in orders:
+                        if isinstance(order, Exit):
+                            return True
+                        self._obey(order)
             if busy:
                 for pool in self._pools.values():
                     for job in pool.line.take_stale():
                         self.add(job, Outcome(job.index, End.RETURNED))
                 self.flush()
+        raise self._send_error
 
     def add(self, job: RunningJob, outcome: Outcome) -> None:
-        if outcome.end == End.FAILED and job.has_timed_out(outcome.finished_us or 0):
+        if outcome.end == End.FAILED and outcome.finished_us is not None and job.has_timed_out(outcome.finished_us):
             outcome = outcome._replace(end=self._blame(job))
         self._results.append((job.lease.key, outcome))
 
     def flush(self) -> None:
         if self._results:
             with self._sending:
-                reports: dict[LeaseKey, list[Packed]] = defaultdict(list)
+                outcomes: dict[LeaseKey, list[Packed]] = defaultdict(list)
                 for _ in range(len(self._results)):
                     key, outcome = self._results.popleft()
-                    reports[key].append(tuple(outcome))
-                if reports:
-                    self._channel.send(("results", reports))
+                    outcomes[key].append(tuple(outcome))
+                if outcomes:
+                    self._send_results(Results(outcomes))
 
-    def _send(self, message: Message) -> None:
+    def _send_results(self, results: Results) -> None:
+        try:
+            if all(map(_is_open, self._streams)):
+                self._channel.send(results)
+            else:
+                self._channel.send(Spoiled("a handler closed its standard output or error"), results)
+        except Exception as error:
+            # These jobs would be awaited for ever. If the process ends, the coordinator accounts for them.
+            self._send_error = error
+
+    def _send(self, answer: Answer) -> None:
         with self._sending:
-            self._channel.send(message)
+            self._channel.send(answer)
 
-    def _pulse(self) -> None:
-        now = monotonic_us()
-        if now - self._pulse_us > STALL_US:
-            self._stalled_us = now
-        self._pulse_us = now
-        self._loop.call_later(_PULSE_SECONDS, self._pulse)
+    def _obey(self, order: object) -> None:
+        match order:
+            case Run():
+                lease = Lease(self._works[order.assignment], order.token, order.start_by_us)
+                self._leases[lease.key] = lease
+                jobs = [RunningJob(lease, *branch) for branch in order.branches]
+                self._pool_of(lease).submit(jobs, urgent=order.urgent)
+            case Learn():
+                self._works[AssignmentKey.of(order.assignment)] = Work(order.assignment)
+            case Forget():
+                for key in order.assignments:
+                    del self._works[key]
+            case Recall():
+                self._recall(order)
+            case Interrupt():
+                self._interrupt(order)
+            case Retire():
+                for pool in self._pools.values():
+                    pool.retire()
+
+    def _pool_of(self, lease: Lease) -> AsyncPool | ThreadPool:
+        return self._pools[lease.work.assignment.plan.pool]
+
+    def _recall(self, order: Recall) -> None:
+        if lease := self._leases.get(order.lease):
+            lease.recall(revoke=order.revoke)
+            if order.revoke:
+                self._pool_of(lease).revoke(lease)
+
+    def _interrupt(self, order: Interrupt) -> None:
+        def reply(job: RunningJob | None, stack: list[FrameSummary]) -> None:
+            verdict = Verdict(self._blame(job), timed_out(job.plan, stack)) if job else None
+            self._send(Interrupted(order.job, verdict))
+
+        self._pools[order.pool].interrupt(order.job, reply)
 
     def _blame(self, job: RunningJob) -> End:
         """A job that timed out in a process that froze meanwhile may be innocent."""
-        stalled = self._stalled_us > job.started_us or monotonic_us() - self._pulse_us > STALL_US
-        return End.FROZEN if stalled else End.FAILED
+        return End.FROZEN if self._loop_watch.has_stalled_since(job.started_us) else End.FAILED
 
-    def _on_assignment(self, assignment: Assignment) -> None:
-        self._works[assignment.identity] = Work(assignment)
+    def _report_blocked_loop(self) -> None:
+        """Also give up the async jobs that have not started, so that the coordinator can send them elsewhere."""
+        leases = [lease for lease in self._leases.values() if self._pool_of(lease) is self._pools[Pool.ASYNC]]
+        for lease in leases:
+            lease.recall(revoke=False)
+        job = self._loop_watch.suspect
+        key = JobKey(job.lease.key, job.index) if job else None
+        recalled = [lease.key for lease in leases]
+        self._send(LoopBlocked(key, self._loop_watch.place(), self._slots.loop_pulse_us, recalled))
 
-    def _on_forget(self, identities: list[tuple[int, int]]) -> None:
-        for identity in identities:
-            del self._works[identity]
 
-    def _on_run(
-        self, identity: tuple[int, int], token: int, branches: list[Packed], start_by: int, urgent: bool
-    ) -> None:
-        lease = Lease(self._works[identity], token, start_by)
-        self._leases[lease.key] = lease
-        jobs = [RunningJob(lease, *branch) for branch in branches]
-        self._pools[lease.work.assignment.plan.pool].submit(jobs, urgent=urgent)
-
-    def _on_recall(self, key: LeaseKey, revoke: bool) -> None:
-        if lease := self._leases.get(key):
-            lease.recall(revoke=revoke)
-            if revoke:
-                self._pools[lease.work.assignment.plan.pool].revoke(lease)
-
-    def _on_retire(self) -> None:
-        for pool in self._pools.values():
-            pool.retire()
-
-    def _on_interrupt(self, key: JobKey, pool: str) -> None:
-        def reply(job: RunningJob | None, stack: list[traceback.FrameSummary]) -> None:
-            self._send(("interrupted", key, job and (self._blame(job), timed_out(job.plan, stack))))
-
-        self._pools[pool].interrupt(key, reply)
+def _is_open(stream: TextIO) -> bool:
+    try:
+        os.fstat(stream.fileno())
+    except (OSError, ValueError):
+        return False
+    return True

@@ -15,6 +15,7 @@ class WorkerConfig:
     max_jobs: int | None = None
     max_memory_mb: int | None = None
     verbosity: int = 1
+    command: tuple[str, ...] = ()  # The interpreter's arguments that start a child through the project's script.
     id: int = field(init=False, default_factory=lambda: secrets.randbits(48))  # Of its `Worker` row.
 
     @property

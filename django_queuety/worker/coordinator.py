@@ -4,11 +4,9 @@ import gc
 import logging
 import os
 import selectors
-import signal
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from django.db import Error
 
@@ -18,7 +16,7 @@ from django_queuety.vocabulary import Pool
 from django_queuety.worker import connections, log, timeouts
 from django_queuety.worker.bookkeeper import Bookkeeper
 from django_queuety.worker.config import WorkerConfig
-from django_queuety.worker.janitor import STOP_SIGNALS, kill_tree
+from django_queuety.worker.janitor import catching_stop_signals, kill_tree
 from django_queuety.worker.process import ChildProcess
 
 logger = logging.getLogger("django_queuety")
@@ -46,21 +44,21 @@ class Coordinator:
         self._selector = selectors.SelectSelector()
         self._bell, self._ear = socket.socketpair()
         self._kill_at_us: int | None = None  # Set once it has been told to stop.
-        self._signalled_us = -_ECHO_US
+        self._signalled_us: int | None = None
+        self._hurried = False  # It has been told twice.
         self._exit_timers: list[threading.Timer] = []
 
     def run(self) -> None:
-        log.configure(self._config.verbosity)
         connections.tune(self._config.id)
         gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
         self._selector.register(self._ear, selectors.EVENT_READ)
         self._books = books = Bookkeeper(self._config, self._identity, self._selector)
-        with self._bell, self._ear, self._selector, self._catching_signals():
+        with self._bell, self._ear, self._selector, catching_stop_signals(self._on_signal):
             try:
                 self._loop()
             finally:
                 books.supervisor.kill_all()
-                books.supervisor.dismiss_janitor()
+                books.supervisor.roster.dismiss_janitor()
                 if not books.reports:
                     with suppress(Error):
                         presence.leave(books.session, self._identity.id)
@@ -78,13 +76,13 @@ class Coordinator:
                 self._wind_down(self._kill_at_us)
             supervisor.tend()
             books.work()
-            if books.stopping and not supervisor.children:
+            if self._kill_at_us is not None and books.stopping and not supervisor.roster.pids():
                 if not books.reports:
                     return
-                if monotonic_us() > (self._kill_at_us or 0) + to_us(_LAST_WORDS_SECONDS):
+                if monotonic_us() > self._kill_at_us + to_us(_LAST_WORDS_SECONDS):
                     logger.warning("Cannot record the last results. Other workers will run those jobs again.")
                     return
-            if supervisor.started and not announced:
+            if supervisor.roster.started and not announced:
                 announced = True
                 self._announce()
             if self._config.burst and announced and self._kill_at_us is None and books.is_drained():
@@ -139,24 +137,17 @@ class Coordinator:
         if monotonic_us() >= kill_at_us:
             if jobs := sum(len(part.pending) for part in books.supervisor.parts()):
                 logger.warning("Stopping now, and handing back %s at no cost in attempts.", log.counted(jobs, "job"))
-            books.supervisor.kill_all()
-
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            if self._hurried:
+                books.supervisor.kill_all()
+            else:
+                books.supervisor.kill_busy()
 
     def _on_signal(self, number: int, frame: object) -> None:
         now, first = monotonic_us(), self._kill_at_us is None
-        if now - self._signalled_us < _ECHO_US:
+        if self._signalled_us is not None and now - self._signalled_us < _ECHO_US:
             return
-        self._signalled_us = now
-        self._books.supervisor.closed = True
+        self._signalled_us, self._hurried = now, not first
+        self._books.supervisor.roster.closed = True
         self._kill_at_us = now + (to_us(self._config.grace) if first else 0)
         # The loop may be stuck on a database that does not answer.
         timer = threading.Timer(
@@ -168,7 +159,7 @@ class Coordinator:
         self._bell.send(b"!")
 
     def _abort(self) -> None:
-        for child in list(self._books.supervisor.children):
-            kill_tree(child.pid)
+        for pid in self._books.supervisor.roster.pids():
+            kill_tree(pid)
         logger.warning("The database does not answer. Other workers will run this one's jobs again.")
         os._exit(0)

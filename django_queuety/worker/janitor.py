@@ -1,6 +1,6 @@
-"""Killing a child with everything that it started.
+"""The signals that stop a worker, and killing a child with everything that it started.
 
-Run as a script, this is a small process beside the worker that does so for every child once the
+Run as a script, this is a small process beside the worker that kills every child once the
 worker is gone. A child cannot be trusted to notice: its handler may hold the GIL for ever.
 It reads lines of `+pid` and `-pid`, and its input ends when the worker dies, however it dies.
 """
@@ -8,11 +8,31 @@ It reads lines of `+pid` and `-pid`, and its input ends when the worker dies, ho
 import os
 import signal
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that stop a worker. A SIGHUP that is ignored, as under `nohup`, stays ignored."""
+    names = ["SIGINT", "SIGTERM", "SIGBREAK"]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        names.append("SIGHUP")
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextmanager
+def catching_stop_signals(action: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can catch signals, so on another this does nothing."""
+    numbers = stop_signals() if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, action) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def kill_tree(pid: int) -> None:
@@ -36,7 +56,7 @@ def kill_group(pid: int) -> None:
 
 
 def main() -> None:
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
     children: set[int] = set()
     for line in sys.stdin:

@@ -15,6 +15,7 @@ class LeasePart:
     cost: int  # Of each job. See `allotment`.
     deadline_us: int | None
     pending: set[int]  # The indexes that have not been reported yet.
+    size: int = 0  # How many it had at first.
     given_us: int | None = None  # When a child got it.
     start_by_us: int | None = None  # When that child may no longer start its jobs.
     recalled: bool = False
@@ -29,4 +30,4 @@ class LeasePart:
 
     def with_only(self, branches: list[Branch]) -> "LeasePart":
         indexes = {branch.index for branch in branches}
-        return LeasePart(self.assignment, self.key, self.pool, self.cost, self.deadline_us, indexes)
+        return LeasePart(self.assignment, self.key, self.pool, self.cost, self.deadline_us, indexes, len(indexes))

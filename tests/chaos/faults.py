@@ -85,7 +85,7 @@ class WorkerTormentor(Tormentor):
         self.command = Command(["queuety_worker", "--threads", 4, "--grace", 1], log)
 
     def wait_ready(self):
-        """Like a service manager, start it again if it ends before it is ready: the database may be down."""
+        """Like a service manager, start it again if it has ended."""
 
         def is_ready():
             if not self.command.alive:
@@ -132,9 +132,8 @@ class WorkerTormentor(Tormentor):
         def children():
             self.check_alive()
             with contextlib.suppress(psutil.NoSuchProcess):
-                helpers = ("janitor", "resource_tracker")
                 found = [(child, " ".join(child.cmdline())) for child in self.command.children()]
-                return [child for child, line in found if not any(helper in line for helper in helpers)]
+                return [child for child, line in found if "queuety_worker" in line]
 
         return self.random.choice(wait_until(children))
 

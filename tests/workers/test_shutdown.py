@@ -75,7 +75,7 @@ def test_a_signal_while_its_children_start_is_a_clean_exit(worker):
 
     def has_a_child():
         with suppress(psutil.Error):  # Start-up also runs short-lived programs.
-            return any("spawn_main" in " ".join(child.cmdline()) for child in command.children())
+            return any("queuety_worker" in " ".join(child.cmdline()) for child in command.children())
 
     wait_until(has_a_child)
     command.signal_group(signal.SIGTERM)

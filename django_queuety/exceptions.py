@@ -1,8 +1,8 @@
 """What the package raises, and what a handler raises to steer its job."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-from django_queuety.units import to_seconds
+from django_queuety.units import to_delay
 
 
 class QueuetyError(Exception):
@@ -26,15 +26,21 @@ class PermanentError(Exception):
 
 
 class RetryAfter(Exception):
-    """Raise this in a handler to run it again later, at no cost in attempts."""
+    """Raise this in a handler to run it again later, at no cost in attempts.
 
-    def __init__(self, seconds: float | timedelta) -> None:
-        try:
-            # A delay worked out from a date that has just passed means "now".
-            self.seconds = max(0.0, to_seconds(seconds, signed=True))
-        except ValueError as error:
-            raise ValueError(f"RetryAfter's delay {error}, not {seconds!r}") from None
+    It takes seconds, a timedelta, a datetime, or the value of a Retry-After header. With None, as for a header that
+    is absent, the job waits for as long as its `backoff` says.
+    """
+
+    seconds: float | None = None
+
+    def __init__(self, seconds: float | timedelta | datetime | str | bytes | None = None) -> None:
+        if seconds is not None:
+            self.seconds = to_delay(seconds)
         super().__init__(self.seconds)
 
     def __str__(self) -> str:
-        return f"asked to run again in {self.seconds:g} s"
+        try:
+            return f"asked to run again in {to_delay(self.seconds):g} s"
+        except (TypeError, ValueError):  # It names no time, or a subclass has set one that is no time.
+            return "asked to run again later"

@@ -3,6 +3,7 @@
 
 def storable(text: str, limit: int) -> str:
     """Cut to about `limit` characters, with what a text column refuses written as escapes."""
+    text = str.__str__(text)  # A subclass could override every method that follows.
     if len(text) > limit:
         half = limit // 2
         text = f"{text[:half]}[... {len(text) - 2 * half:,} characters cut ...]{text[-half:]}"

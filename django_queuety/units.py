@@ -1,7 +1,12 @@
 """Time. The engine counts in whole microseconds; names that end in `_us` hold them."""
 
+import re
+import reprlib
 import time
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from email.utils import parsedate_to_datetime
+from numbers import Real
 
 from django.conf import settings
 from django.utils import timezone
@@ -19,6 +24,40 @@ def to_seconds(value: object, *, signed: bool = False) -> float:
     if not (-MAX_SECONDS if signed else 0) <= seconds <= MAX_SECONDS:
         raise ValueError("must be between 0 seconds and 100 years")
     return float(seconds)
+
+
+def to_delay(value: object) -> float | None:
+    """The seconds to wait for a duration, a datetime or a Retry-After header. None for an absent or blank header."""
+    try:
+        when = value.decode("latin-1") if isinstance(value, bytes) else value
+        if isinstance(when, str):
+            when = _read_header(when.strip())
+        if when is None:
+            return None
+        if isinstance(when, datetime):
+            when = (when if timezone.is_aware(when) else timezone.make_aware(when)) - datetime.now(UTC)
+        if isinstance(when, timedelta):
+            when = when.total_seconds()
+        if isinstance(when, Real | Decimal) and not isinstance(when, bool):
+            # A date that has just passed means "now".
+            return max(0.0, to_seconds(float(when), signed=True))
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(
+        "RetryAfter's delay must be seconds, a timedelta, a datetime or the value of a Retry-After header, "
+        f"within 100 years, not {reprlib.repr(value)}"
+    )
+
+
+def _read_header(text: str) -> float | datetime | None:
+    if not text:
+        return None
+    # HTTP clients join a header that was sent twice with a comma and a space.
+    numbers = text.split(", ")
+    if all(re.fullmatch(r"[-+]?[0-9]+(\.[0-9]+)?", number) for number in numbers):
+        return max(map(float, numbers))
+    moment = parsedate_to_datetime(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)  # An HTTP date is always in UTC.
 
 
 def to_us(seconds: float) -> int:

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 from django_queuety.engine.changes import Setback
 from django_queuety.engine.tick import Tick
-from django_queuety.runner.failures import for_log
+from django_queuety.runner.failure_log import QUIET_US, Logged, Repeated, for_log, level, verdict
 from django_queuety.text import printable
-from django_queuety.units import SECOND, monotonic_us
+from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import RunStatus
 
 logger = logging.getLogger("django_queuety")
-
-_QUIET_US = 30 * SECOND  # For this long after a failure is logged, more like it are only counted.
 
 
 def configure(verbosity: int) -> None:
@@ -34,6 +32,7 @@ class _Repeats:
     until_us: int
     count: int = 0
     last_run: int = 0
+    logged_level: int = logging.NOTSET  # The highest at which the coordinator has logged one of them.
 
 
 class TickLog:
@@ -77,18 +76,25 @@ class TickLog:
     def _write_setback(self, setback: Setback) -> None:
         step, failure = setback.step, setback.failure
         key = step.name, failure.error_type, failure.place
-        if key in self._repeats:
-            self._repeats[key].count += 1
-            self._repeats[key].last_run = step.run.id
+        if key not in self._repeats:
+            self._repeats[key] = _Repeats(monotonic_us() + QUIET_US)
+        repeats = self._repeats[key]
+        if isinstance(failure, Logged):
             return
-        self._repeats[key] = _Repeats(monotonic_us() + _QUIET_US)
-        logger.warning(
+        if isinstance(failure, Repeated) or level(setback.final) <= repeats.logged_level:
+            repeats.count += 1
+            repeats.last_run = step.run.id
+            return
+        # No handler's process has logged this one. It is a timeout or a lost process, for instance.
+        repeats.logged_level = level(setback.final)
+        logger.log(
+            repeats.logged_level,
             "Run %s (%s), step %s, branch %s %s: %s%s",
             step.run.id,
             step.run.name,
             step.name,
             setback.branch,
-            "failed for good" if setback.final else "will run again",
+            verdict(setback.final),
             printable(f"{failure.error_type}: {failure.message}"),
             for_log(failure),
         )

@@ -1,10 +1,14 @@
 """Where options come from, and when a job gets another attempt."""
 
 import asyncio
-from datetime import timedelta
+import copy
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
+import numpy
 import pytest
 from django.db.models import F
+from freezegun import freeze_time
 
 from django_queuety import QueuetyError, RetryAfter, backoff, current_job, retry_workflow, workflow
 from django_queuety.models import Job, Step
@@ -133,10 +137,46 @@ def test_retry_after_is_free_a_thousand_times(calls):
     assert (finished(run).status, len(calls) + 990, errors(run)) == ("failed", 1002, ["RetryAfter"] * 2)
 
 
-def test_retry_after_takes_seconds_or_a_timedelta():
-    assert [RetryAfter(delay).seconds for delay in (2, timedelta(minutes=1), -1)] == [2, 60, 0]
-    with pytest.raises(ValueError, match="not '30'"):
-        RetryAfter("30")
+NOON = datetime(2030, 1, 4, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        *[(given, 90) for given in (90, Decimal(90), numpy.int64(90), timedelta(seconds=90))],
+        *[(header, 90) for header in ("90", " 90\r\n", b"90", "90.0", "30, 90")],
+        ("Fri, 04 Jan 2030 12:01:30 GMT", 90),
+        ("Friday, 04-Jan-30 12:01:30 GMT", 90),
+        ("Fri Jan  4 12:01:30 2030", 90),
+        (NOON + timedelta(seconds=90), 90),
+        (datetime(2030, 1, 4, 21, 1, 30), 90),
+        *[(past, 0) for past in (-1, "-1", "0", NOON - timedelta(days=1), "Thu, 01 Jan 1970 00:00:00 GMT")],
+        *[(absent, None) for absent in (None, "", "  ")],
+    ],
+)
+def test_retry_after_takes_a_duration_a_moment_or_a_header(settings, given, seconds):
+    settings.TIME_ZONE = "Asia/Tokyo"
+    with freeze_time(NOON):
+        assert RetryAfter(given).seconds == copy.copy(RetryAfter(given)).seconds == seconds
+
+
+@pytest.mark.parametrize("given", ["soon", "nan", "1,5", "9" * 400, 10**400, float("nan"), True, [1], NOON.date()])
+def test_retry_after_refuses_what_is_no_time(given):
+    with pytest.raises(ValueError, match="RetryAfter's delay must be seconds"):
+        RetryAfter(given)
+
+
+def test_retry_after_with_no_header_waits_for_the_backoff(handler):
+    waits = []
+
+    @handler
+    def throttled(state, item, index):
+        waits.append(skipped())
+        if len(waits) == 1:
+            raise RetryAfter({}.get("Retry-After"))
+
+    assert run_items([0], throttled, max_attempts=1, backoff=[700]).status == "completed"
+    assert waits == pytest.approx([0, 700], abs=3)
 
 
 @pytest.mark.parametrize("error", [SystemExit(1), asyncio.CancelledError(), StopIteration(), GeneratorExit()])

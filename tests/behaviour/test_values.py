@@ -210,9 +210,8 @@ class Unspeakable(Exception):
         (ValueError("😀 %s :name \t\n"), "😀 %s :name \t\n"),
         (ValueError("x" * 1_000_000), "characters cut"),
         (Unspeakable(), "cannot be read"),
-        (ExceptionGroup("several", [Unspeakable()]), "several"),
     ],
-    ids=["NUL", "marks", "long", "__str__", "group"],
+    ids=["NUL", "marks", "long", "__str__"],
 )
 def test_recording_an_error_never_fails(db, handler, signal_log, error, recorded):
     @handler

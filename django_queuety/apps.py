@@ -1,13 +1,14 @@
+from collections.abc import Callable
 from typing import Any
 
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.core.checks import Tags, register
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import checks, db
+from django_queuety import checks, db, start_context
 from django_queuety.db.sqlite import begin_immediately
 
 
@@ -20,9 +21,27 @@ class QueuetyConfig(AppConfig):
         register(checks.check_admin, Tags.admin)
         register(checks.check_settings, checks.TAG)
         register(checks.check_database, checks.TAG)
+        register(checks.check_tenants, checks.TAG)
+        _after_start_up(self, start_context.remember)
         connection_created.connect(_share_with_workers)
         for connection in connections.all(initialized_only=True):
             _share_with_workers(connection)
+
+
+def _after_start_up(config: AppConfig, function: Callable[[], None]) -> None:
+    """Call `function` once every app is ready. Django has no signal for that."""
+    *_others, last = apps.get_app_configs()
+    if last is config:
+        function()
+        return
+    ready = last.ready
+
+    def ready_and_call() -> None:
+        del last.ready
+        ready()
+        function()
+
+    last.ready = ready_and_call  # type: ignore[method-assign]
 
 
 def _share_with_workers(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.core.checks import Error
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.version import get_version_tuple
@@ -45,6 +46,25 @@ def check_settings(**kwargs: Any) -> list[Error]:
             else:
                 errors.append(Error(str(error), hint="Correct the key, or remove it.", id="django_queuety.E003"))
     return errors
+
+
+def check_tenants(**kwargs: Any) -> list[Error]:
+    """With django-tenants, workers read the public schema alone, so a tenant's own tables would never be served."""
+    tenant_apps = list(getattr(settings, "TENANT_APPS", ()))
+    if getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
+        public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+        kinds = getattr(settings, "TENANT_TYPES", {})
+        tenant_apps += [app for name, kind in kinds.items() if name != public for app in kind.get("APPS", ())]
+    if not any(app.partition(".")[0] == "django_queuety" for app in tenant_apps):
+        return []
+    return [
+        Error(
+            "django_queuety is in TENANT_APPS, but it belongs in SHARED_APPS. "
+            "Workers read the public schema, so a run that is dispatched in a tenant's schema would never start.",
+            hint="List it in SHARED_APPS alone, and put the tenant's schema name in each run's state.",
+            id="django_queuety.E008",
+        )
+    ]
 
 
 def check_database(**kwargs: Any) -> list[Error]:

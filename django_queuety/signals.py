@@ -6,6 +6,7 @@ from typing import Any
 from django.apps import apps
 from django.dispatch import Signal
 
+from django_queuety import compat
 from django_queuety.options import class_path
 
 __all__ = ["for_each_settled", "workflow_cancelled", "workflow_completed", "workflow_failed"]
@@ -20,8 +21,8 @@ class DurableSignal(Signal):
         """Each receiver, under a name that is the same in every process. Names may repeat."""
         if not self.receivers:
             return []
-        plain, coroutines = self._live_receivers(apps.get_model("django_queuety", "Workflow"))
-        return [(_name(receiver), receiver) for receiver in (*plain, *coroutines)]
+        receivers = compat.live_receivers(self, apps.get_model("django_queuety", "Workflow"))
+        return [(_name(receiver), receiver) for receiver in receivers]
 
 
 def _name(receiver: Any) -> str:

@@ -4,17 +4,22 @@ import inspect
 import json
 import logging
 import threading
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.apps import apps
 
-from django_queuety import db, signals
+from django_queuety import context, db, signals
 from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import RetryAfter
-from django_queuety.runner import forks
+from django_queuety.runner import cleanup, connections, forks, loops
+from django_queuety.runner.connections import JobConnections
 from django_queuety.runner.failures import describe, for_log
+from django_queuety.runner.job import RunningJob
+from django_queuety.start_context import StartContext
 
 logger = logging.getLogger("django_queuety")
 
@@ -63,19 +68,36 @@ def _call_receivers(assignment: Assignment, index: int, names: list[str], detail
         for name, receiver in signal.named_receivers()
         if name == names[index] or (index == 0 and name not in names)
     ]
-    sender = apps.get_model("django_queuety", "Workflow")
+    job, own = context.running.get(), connections.current()
+    assert isinstance(job, RunningJob) and own is not None
     for name, receiver in receivers:
-        run = sender.objects.filter(pk=assignment.workflow_id).first()
-        if run is None:
-            return
-        arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
-        if inspect.iscoroutinefunction(receiver):
-            run.state  # noqa: B018 - loaded here, because async code could not.
-            receiver = partial(async_to_sync(forks.acall), receiver)
         try:
-            forks.call(receiver, signal=signal, sender=sender, workflow=run, **arguments)
-        except (Exception, SystemExit) as error:
-            if db.borrow().is_outage(error):
-                raise
-            trace = for_log(describe(error))
-            logger.error("Receiver %s of %s raised, for run %s.%s", name, assignment.name, run.pk, trace)
+            # Receivers that share a branch still start as cleanly as those that do not.
+            StartContext(copy_context()).new().run(_call_receiver, job, own, name, receiver, details)
+        finally:
+            cleanup.clean_up(job, own)
+
+
+def _call_receiver(
+    job: RunningJob, own: JobConnections, name: str, receiver: Callable[..., Any], details: dict[str, Any]
+) -> None:
+    assignment = job.lease.work.assignment
+    sender = apps.get_model("django_queuety", "Workflow")
+    run = sender.objects.filter(pk=assignment.workflow_id).first()
+    if run is None:
+        return
+    arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
+    if inspect.iscoroutinefunction(receiver):
+        run.state  # noqa: B018 - loaded here, because async code could not.
+        receiver = partial(async_to_sync(forks.acall), receiver)
+    try:
+        try:
+            forks.call(receiver, signal=signals.BY_NAME[assignment.name], sender=sender, workflow=run, **arguments)
+        finally:
+            loops.disown()
+        cleanup.require_commit(job, own)
+    except (Exception, SystemExit) as error:
+        if db.borrow().is_outage(error):
+            raise
+        trace = for_log(describe(error))
+        logger.error("Receiver %s of %s raised, for run %s.%s", name, assignment.name, run.pk, trace)

@@ -1,18 +1,22 @@
 """One attempt, as its handler and its process see it."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from django_queuety.engine.messages import LeaseKey
-from django_queuety.runner.work import Work
 from django_queuety.units import monotonic_us, to_us
+
+if TYPE_CHECKING:
+    from django_queuety.runner.work import Work
 
 
 @dataclass(eq=False)
 class Lease:
     """Jobs that were claimed together."""
 
-    work: Work
+    work: "Work"
     token: int
     start_by_us: float = float("inf")  # Those that have not started by then are handed back.
     recalled: bool = False  # None of them may start any more.
@@ -31,8 +35,27 @@ class Lease:
         return self.recalled or now > self.start_by_us
 
 
+class SyncCalls(Protocol):
+    """The `sync_to_async` calls of one job, which have database connections of their own."""
+
+    def end(self) -> Future[None] | None:
+        """Take those connections back. If that takes a while, the future says when it is done."""
+
+
 class RunningJob:
-    __slots__ = ("attempt", "index", "item", "lease", "on_start", "overdue", "plan", "started_us")
+    __slots__ = (
+        "attempt",
+        "has_ended",
+        "index",
+        "item",
+        "lease",
+        "left_open",
+        "on_start",
+        "overdue",
+        "plan",
+        "started_us",
+        "sync_calls",
+    )
 
     def __init__(self, lease: Lease, index: int, item: str, attempt: int) -> None:
         self.lease = lease
@@ -43,6 +66,9 @@ class RunningJob:
         self.started_us = 0
         self.overdue = False
         self.on_start: Callable[[int], object] | None = None
+        self.sync_calls: SyncCalls | None = None  # Set by whoever runs the first of them.
+        self.left_open: str | None = None  # An alias on which another thread had to roll back the job's transaction.
+        self.has_ended = False
 
     def start(self) -> bool:
         """Start the timeout's clock. False if it is too late to call the handler."""

@@ -1,5 +1,6 @@
 """One attempt, from its arguments to its outcome. The two functions differ only in how they wait."""
 
+import asyncio
 from collections.abc import Awaitable
 from functools import partial
 from types import CoroutineType
@@ -11,7 +12,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django_queuety import context
 from django_queuety.engine.messages import End, Outcome
 from django_queuety.handlers import Handler
-from django_queuety.runner import forks
+from django_queuety.runner import cleanup, connections, forks, loops
 from django_queuety.runner.atomic import run_atomically
 from django_queuety.runner.failures import NotStarted, classify, timed_out
 from django_queuety.runner.job import RunningJob
@@ -19,36 +20,55 @@ from django_queuety.units import monotonic_us
 
 
 def run(job: RunningJob) -> Outcome:
-    """Call it in a context of the job's own."""
+    """Call it in a context of the job's own, in a thread that has entered its `JobConnections`."""
     context.running.set(job)
+    own = connections.current()
+    assert own is not None
     try:
         if job.plan.options.atomic:
-            output = run_atomically(job, partial(_call, job, *_prepare(job)))
+            output = run_atomically(job, own, partial(_call, job, *_prepare(job)))
         else:
             output = _call(job, *_prepare(job))
+            if own.loans or job.sync_calls or job.left_open:
+                cleanup.require_commit(job, own)
     except BaseException as error:
-        return _ended(job, error)
-    return _ended(job, output)
+        outcome = _ended(job, error)
+    else:
+        outcome = _ended(job, output)
+    if own.loans or job.sync_calls:
+        cleanup.clean_up(job, own)
+    return outcome
 
 
 async def arun(job: RunningJob) -> Outcome:
     """Call it in a task of the job's own. Cancelling that task ends the attempt."""
     context.running.set(job)
-    work = job.lease.work
     try:
-        handler, arguments = _prepare(job) if work.is_prepared(job.plan.path) else await sync_to_async(_prepare)(job)
-        if not handler.is_async:  # It has changed since the run was dispatched.
-            return _ended(job, await sync_to_async(_call)(job, handler, arguments))
-        if not job.start():
-            raise NotStarted
-        value = await forks.acall(handler.bind(), *arguments)
         try:
-            output = work.store(value)
-        except SynchronousOnlyOperation:  # It holds a QuerySet or an aggregate.
-            output = await sync_to_async(work.store)(value)
+            output = await _acall(job)
+        finally:
+            job.has_ended = True
+            if job.sync_calls and (ending := job.sync_calls.end()):
+                await asyncio.shield(asyncio.wrap_future(ending))
+        if job.left_open:
+            raise connections.left_open(job.left_open)
     except BaseException as error:
         return _ended(job, error)
     return _ended(job, output)
+
+
+async def _acall(job: RunningJob) -> str:
+    work = job.lease.work
+    handler, arguments = _prepare(job) if work.is_prepared(job.plan.path) else await sync_to_async(_prepare)(job)
+    if not handler.is_async:  # It has changed since the run was dispatched.
+        return await sync_to_async(_call)(job, handler, arguments)
+    if not job.start():
+        raise NotStarted
+    value = await forks.acall(handler.bind(), *arguments)
+    try:
+        return work.store(value)
+    except SynchronousOnlyOperation:  # It holds a QuerySet or an aggregate.
+        return await sync_to_async(work.store)(value)
 
 
 def _prepare(job: RunningJob) -> tuple[Handler, tuple[Any, ...]]:
@@ -65,7 +85,10 @@ def _prepare(job: RunningJob) -> tuple[Handler, tuple[Any, ...]]:
 def _call(job: RunningJob, handler: Handler, arguments: tuple[Any, ...]) -> str:
     if not job.start():
         raise NotStarted
-    value = forks.call(handler.bind(), *arguments)
+    try:
+        value = forks.call(handler.bind(), *arguments)
+    finally:
+        loops.disown()
     if type(value) is CoroutineType:
         value = async_to_sync(forks.acall)(_finish, value)
     return job.lease.work.store(value)
@@ -77,6 +100,7 @@ async def _finish(awaitable: Awaitable[Any]) -> Any:
 
 def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
     now = monotonic_us()
+    job.has_ended = True
     if job.has_timed_out(now):
         return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
     if isinstance(result, str):

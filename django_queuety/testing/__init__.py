@@ -1,11 +1,7 @@
 """Running workflows in tests, with no worker."""
 
-from contextlib import ExitStack
 from contextvars import copy_context
 
-from django.db import connections
-
-from django_queuety.testing.autocommit import AsIfAutocommit
 from django_queuety.testing.inline import InlineWorker
 
 __all__ = ["drain"]
@@ -18,8 +14,4 @@ def drain(*, max_runs: int = 1000, max_repeats: int = 2500) -> int:
     once handlers and receivers have dispatched more than `max_runs` runs, or one job of a run has started
     more than `max_repeats` times, over all its attempts, retries and visits.
     """
-    with ExitStack() as stack:
-        guards = [AsIfAutocommit(wrapper) for wrapper in connections.all() if wrapper.in_atomic_block]
-        for guard in guards:
-            stack.enter_context(guard.wrapper.execute_wrapper(guard))
-        return copy_context().run(InlineWorker(max_runs, max_repeats, guards).finish)
+    return copy_context().run(InlineWorker(max_runs, max_repeats).finish)

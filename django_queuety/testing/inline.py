@@ -5,20 +5,25 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import Context
 
-from asgiref.sync import async_to_sync, sync_to_async
+from asgiref.sync import async_to_sync
+from django.db import connections as django_connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F
 
-from django_queuety import context, db
+from django_queuety import context, db, start_context
 from django_queuety.engine.messages import End, Outcome, Reports
 from django_queuety.engine.presence import view_steps
 from django_queuety.engine.rows import StepRow
 from django_queuety.engine.tick import Engine, Tick
 from django_queuety.exceptions import QueuetyError
 from django_queuety.models import RateLimit, Workflow
-from django_queuety.runner import Lease, RunningJob, Work, arun, run
-from django_queuety.testing.autocommit import AsIfAutocommit
+from django_queuety.runner import Lease, RunningJob, Work, arun, connections, run
+from django_queuety.runner.connections import JobConnections, Loan
+from django_queuety.start_context import StartContext
+from django_queuety.testing.loans import DrainLoan
+from django_queuety.testing.sync_calls import CallingThread
 from django_queuety.units import SECOND
 from django_queuety.vocabulary import Pool
 
@@ -31,10 +36,10 @@ _ASYNC_SLOTS = 100
 class InlineWorker:
     queues = ()
 
-    def __init__(self, max_runs: int, max_repeats: int, guards: list[AsIfAutocommit]) -> None:
+    def __init__(self, max_runs: int, max_repeats: int) -> None:
         self._session = db.borrow()
         self._engine = Engine(self._session, _WORKER, self)
-        self._guards = guards
+        self._wrappers = {wrapper.alias: wrapper for wrapper in django_connections.all()}
         self._max_runs, self._max_repeats = max_runs, max_repeats
         self._last_run = Workflow.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
         self._new_runs = self._attempts = 0
@@ -85,7 +90,6 @@ class InlineWorker:
 
     def _round(self) -> tuple[Tick, list[RunningJob]]:
         """One tick, and its `def` jobs. Returns the async ones."""
-        self._settle()
         self._count_runs()
         tick = self._engine.tick(self._reports)
         self._reports = tick.unrecorded
@@ -99,29 +103,47 @@ class InlineWorker:
                 continue
             with _revoking(lease, claim.deadline_in_us):
                 for job in jobs:
-                    self._report(job, outcome := copy_context().run(run, job))
-                    self._settle()
-                    if outcome[1] != End.SUCCEEDED:
+                    self._report(job, outcome := self._run(job))
+                    if outcome.end != End.SUCCEEDED:
                         lease.recall(revoke=False)
         # A handler may have cancelled a run whose async jobs are still going.
         if unseen := {job.lease.key[0] for job in self._tasks.values()} - tick.views.keys():
             tick.views |= view_steps(self._session, unseen)
         return tick, awaiting
 
+    def _run(self, job: RunningJob) -> Outcome:
+        with connections.entered(JobConnections(self._lend)):
+            return self._new_context(start_context.get()).run(run, job)
+
+    def _lend(self, wrapper: BaseDatabaseWrapper) -> Loan:
+        if wrapper.alias not in self._wrappers:  # The job has added a database.
+            self._wrappers[wrapper.alias] = django_connections.create_connection(wrapper.alias)
+        return DrainLoan(wrapper, self._wrappers[wrapper.alias])
+
+    def _new_context(self, start: StartContext) -> Context:
+        new = start.new()
+        new.run(context.skipped_us.set, self._session.skew_us)
+        return new
+
     async def _run_async(self, jobs: list[RunningJob]) -> None:
         """Go on with the rounds while async jobs run side by side, as they do in a worker."""
+        thread, start = CallingThread(self._lend), start_context.get().copy()
+        start.send_sync_calls_to(thread)
         try:
             while jobs or self._tasks:
-                self._tasks |= {asyncio.create_task(self._attempt(job)): job for job in jobs}
+                for job in jobs:
+                    self._tasks[asyncio.create_task(self._attempt(job), context=self._new_context(start))] = job
                 if not self._reports:
                     await asyncio.wait(self._tasks, timeout=0.05, return_when=asyncio.FIRST_COMPLETED)
                 for task in [task for task in self._tasks if task.done()]:
                     self._report(self._tasks.pop(task), task.result())
-                tick, jobs = await sync_to_async(self._round)()
+                tick, jobs = await thread.call(self._round)
                 self._stop_unwanted(tick)
         finally:
             for task in self._tasks:
                 task.cancel()
+            if self._tasks:  # Each has yet to give back the test's connections.
+                await asyncio.wait(self._tasks, timeout=1)
 
     async def _attempt(self, job: RunningJob) -> Outcome:
         task, timeout = asyncio.current_task(), job.plan.options.timeout
@@ -156,10 +178,6 @@ class InlineWorker:
                     f"step {job.step!r} of run {job.workflow_id} has started more than {self._max_repeats:,} times. "
                     "If this run does end, pass a larger max_repeats."
                 )
-
-    def _settle(self) -> None:
-        for guard in self._guards:
-            guard.settle()
 
     def _count_runs(self) -> None:
         for run_id, name in Workflow.objects.filter(pk__gt=self._last_run).order_by("pk").values_list("pk", "name"):

@@ -7,37 +7,31 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import Context, copy_context
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django.db import connections
-
-from django_queuety import context
-from django_queuety.runner import Lease, RunningJob, arun
-from django_queuety.units import monotonic_us
-from django_queuety.worker.connections import ThreadConnections
+from django_queuety import context, start_context
+from django_queuety.runner import Lease, RunningJob, arun, connections, forks, loops
+from django_queuety.runner.connections import JobConnections
 from django_queuety.worker.line import Line, Outbox, Reply
+from django_queuety.worker.loans import WorkerLoan, close_kept
 from django_queuety.worker.slots import JobKey, Slot
+from django_queuety.worker.sync_threads import SyncThreads
 
 
-class _Lane:
-    """One thread, and so one connection, for the `sync_to_async` calls of many async jobs."""
-
-    def __init__(self, scope: Context, own: ThreadConnections) -> None:
-        self.scope = scope
-        self.connections = own
-        self.jobs = 0
-
-
-def _call_and_disconnect(call: Callable[[], Any]) -> Any:
-    """These threads are not counted in the worker's ceiling, and nothing checks their connections."""
-    try:
-        return call()
-    finally:
-        connections.close_all()
+def _call_and_disconnect(job: object, call: Callable[[], Any]) -> Any:
+    """These threads are not counted in the worker's ceiling, so they keep no connection."""
+    own = JobConnections(WorkerLoan)
+    with connections.entered(own):
+        try:
+            return forks.call(call)
+        finally:
+            loops.disown()
+            loops.clear()
+            if isinstance(job, RunningJob):
+                job.left_open = job.left_open or own.unfinished()
+            own.end()
+            close_kept()
 
 
 class _Executor(ThreadPoolExecutor):
@@ -48,29 +42,28 @@ class _Executor(ThreadPoolExecutor):
         self.calls: dict[Future[Any], object] = {}
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = super().submit(_call_and_disconnect, partial(fn, *args, **kwargs))
-        self.calls[future] = context.running.get(None)
+        job = context.running.get(None)
+        future = super().submit(_call_and_disconnect, job, partial(fn, *args, **kwargs))
+        self.calls[future] = job
         future.add_done_callback(self.calls.pop)
         return future
 
 
 class AsyncPool:
-    def __init__(self, slots: list[Slot], lanes: int, outbox: Outbox) -> None:
+    def __init__(self, slots: list[Slot], sync_threads: int, outbox: Outbox) -> None:
         self.line = Line()
         self.loop = asyncio.new_event_loop()
         self._outbox = outbox
         self._free = slots
         self._tasks: dict[RunningJob, asyncio.Task[None]] = {}
-        self._forever: asyncio.Future[None] = self.loop.create_future()
+        self._sync_threads = SyncThreads(sync_threads)
+        self._start_context = start_context.get()
+        self._start_context.send_sync_calls_to(self._sync_threads)
         self._executor = _Executor()
         self._refilling = False
         self.loop.set_default_executor(self._executor)
         self._thread = threading.Thread(target=self._run_loop, name="queuety-loop", daemon=True)
         self._thread.start()
-        opened: SimpleQueue[_Lane] = SimpleQueue()
-        for _ in range(lanes):
-            asyncio.run_coroutine_threadsafe(self._keep_lane(opened), self.loop)
-        self._lanes = [opened.get() for _ in range(lanes)]
 
     def submit(self, jobs: list[RunningJob], *, urgent: bool) -> None:
         self.line.extend(jobs, urgent=urgent)
@@ -116,31 +109,24 @@ class AsyncPool:
             with suppress(SystemExit, KeyboardInterrupt):  # Raised in a task that a handler made.
                 self.loop.run_forever()
 
-    async def _keep_lane(self, opened: SimpleQueue[_Lane]) -> None:
-        async with ThreadSensitiveContext():
-            opened.put(_Lane(copy_context(), await sync_to_async(ThreadConnections)()))
-            await self._forever
-
     def _refill(self) -> None:
         self._refilling = False
         while self._free and (job := self.line.take()):
-            lane = min(self._lanes, key=lambda lane: lane.jobs)
-            lane.jobs += 1
-            self._tasks[job] = self.loop.create_task(self._run(job, self._free.pop(), lane), context=lane.scope.copy())
+            self._tasks[job] = self.loop.create_task(
+                self._run(job, self._free.pop()), context=self._start_context.new()
+            )
         if not self.line:
             self._outbox.flush()
 
-    async def _run(self, job: RunningJob, slot: Slot, lane: _Lane) -> None:
+    async def _run(self, job: RunningJob, slot: Slot) -> None:
         job.on_start = slot.start
         slot.take(job.lease.key, job.index)
-        lane.connections.before_job(monotonic_us())
         outcome = await arun(job)
         del self._tasks[job]
         if job.overdue:
             await self._until_stopped(job)
         slot.free()
         self._free.append(slot)
-        lane.jobs -= 1
         self._outbox.add(job, outcome)
         if not self._refilling:
             self._refilling = True
@@ -148,5 +134,6 @@ class AsyncPool:
 
     async def _until_stopped(self, job: RunningJob) -> None:
         """Wait for the threads that still work for a cancelled job. If they never end, its process is killed."""
-        calls = [asyncio.wrap_future(call) for call, owner in self._executor.calls.copy().items() if owner is job]
-        await asyncio.gather(sync_to_async(monotonic_us)(), *calls, return_exceptions=True)
+        calls = [call for call, owner in self._executor.calls.copy().items() if owner is job]
+        calls += self._sync_threads.unfinished_calls(job)
+        await asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)

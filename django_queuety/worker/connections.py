@@ -1,14 +1,11 @@
-"""Handlers' database connections: kept between jobs, and never handed over dead."""
+"""Readying a child's process for jobs that use the database."""
 
-from contextlib import suppress
-
-from django.db import Error, connections
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
-from django_queuety import db
-
-_TRUSTED_US = 20_000  # A connection that served a job this recently is not checked again.
+from django_queuety import db, start_context
+from django_queuety.db.reuse import reusable_class
 
 
 def tune(worker: int) -> None:
@@ -22,41 +19,11 @@ def tune(worker: int) -> None:
         if wrapper.vendor in db.VENDORS:
             db.session_class(wrapper).tune_for_worker(wrapper)
 
-    def label(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
+    def prepare(connection: BaseDatabaseWrapper, **kwargs: object) -> None:
+        reusable_class(connection).prepare(connection)  # Threads that a handler starts open their own.
         if connection.alias == db.alias():
             db.session_class(connection)(connection, owned=False).label(worker)
 
     connection_created.disconnect(dispatch_uid=__name__)
-    connection_created.connect(label, weak=False, dispatch_uid=__name__)
-
-
-class ThreadConnections:
-    """Those of the thread that makes this."""
-
-    def __init__(self) -> None:
-        self._wrappers = list(connections.all())
-        self._used_us = 0
-
-    def before_job(self, now: int) -> None:
-        """Have Django check each connection at the job's first query. Another thread may call this."""
-        doubt = now - self._used_us > _TRUSTED_US
-        for wrapper in self._wrappers:
-            if wrapper.connection is not None:
-                if (doubt or wrapper.errors_occurred) and not wrapper.in_atomic_block:
-                    wrapper.health_check_done = False
-                wrapper.queries_log.clear()  # DEBUG=True fills it.
-
-    def after_job(self, started_us: int) -> None:
-        """Roll back whatever transaction the handler left open."""
-        self._used_us = started_us
-        for position, wrapper in enumerate(self._wrappers):
-            if wrapper.connection is None:
-                continue
-            if wrapper.in_atomic_block or wrapper.autocommit != wrapper.settings_dict["AUTOCOMMIT"]:
-                with suppress(Error):
-                    wrapper.close()
-                del connections[wrapper.alias]
-                self._wrappers[position] = connections[wrapper.alias]
-            elif wrapper.errors_occurred:
-                with suppress(Error):
-                    wrapper.close_if_unusable_or_obsolete()
+    connection_created.connect(prepare, weak=False, dispatch_uid=__name__)
+    start_context.remember()

@@ -3,15 +3,13 @@
 import sys
 import threading
 import traceback
-from contextvars import Context
 from queue import SimpleQueue
 
-from django.db import connections
-
-from django_queuety.runner import Lease, RunningJob, run
-from django_queuety.units import monotonic_us
-from django_queuety.worker.connections import ThreadConnections
+from django_queuety import start_context
+from django_queuety.runner import Lease, RunningJob, connections, loops, run
+from django_queuety.runner.connections import JobConnections
 from django_queuety.worker.line import Line, Outbox, Reply
+from django_queuety.worker.loans import WorkerLoan, close_kept
 from django_queuety.worker.slots import JobKey, Slot
 
 
@@ -21,10 +19,8 @@ class ThreadPool:
         self._outbox = outbox
         self._wakes: SimpleQueue[bool] = SimpleQueue()
         self._current: list[RunningJob | None] = [None] * len(slots)
-        self._threads = [
-            threading.Thread(target=self._serve, args=(number, slot), name=f"queuety-{name}-{number}", daemon=True)
-            for number, slot in enumerate(slots)
-        ]
+        self._name = name
+        self._threads = [self._new_thread(number, slot) for number, slot in enumerate(slots)]
         for thread in self._threads:
             thread.start()
 
@@ -49,18 +45,31 @@ class ThreadPool:
                 return reply(job, traceback.extract_stack(sys._current_frames().get(thread.ident or 0)))
         return reply(None, [])
 
+    def _new_thread(self, number: int, slot: Slot) -> threading.Thread:
+        name = f"queuety-{self._name}-{number}"
+        return threading.Thread(target=self._serve, args=(number, slot), name=name, daemon=True)
+
     def _serve(self, number: int, slot: Slot) -> None:
-        own, take, add, current = ThreadConnections(), self.line.take, self._outbox.add, self._current
-        start = slot.start
-        while self._wakes.get():
-            while job := take():
-                current[number], job.on_start = job, start
-                slot.take(job.lease.key, job.index)
-                own.before_job(monotonic_us())
-                outcome = Context().run(run, job)
-                own.after_job(job.started_us)
-                slot.free()
-                current[number] = None
-                add(job, outcome)
-            self._outbox.flush()
-        connections.close_all()
+        connections.enter(JobConnections(WorkerLoan))
+        while is_sound := self._run_jobs(number, slot):
+            if not self._wakes.get():
+                break
+        close_kept()
+        if not is_sound:
+            self._threads[number] = successor = self._new_thread(number, slot)
+            successor.start()
+
+    def _run_jobs(self, number: int, slot: Slot) -> bool:
+        """Run jobs until none is in line. False if one has left the thread unfit for others."""
+        take, add, current, start = self.line.take, self._outbox.add, self._current, slot.start
+        new_context, is_sound = start_context.get().new, True
+        while is_sound and (job := take()):
+            current[number], job.on_start = job, start
+            slot.take(job.lease.key, job.index)
+            outcome = new_context().run(run, job)
+            is_sound = loops.clear()
+            slot.free()
+            current[number] = None
+            add(job, outcome)
+        self._outbox.flush()
+        return is_sound

@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 from django.db import connection, transaction
+from psycopg import IsolationLevel
 
 from django_queuety import cancel_workflow, workflow
-from django_queuety.models import Workflow
+from django_queuety.models import Attempt, Workflow
 from tests.app.models import Account, Entry
 from tests.support import Probe, wait_until
 from tests.workers import acts
@@ -215,3 +216,22 @@ def test_handlers_that_deadlock_each_other_lose_no_attempt(worker, account):
     pair = [account.pk, Account.objects.create().pk]
     completed(fan_out([pair, pair[::-1]], lock_crosswise, atomic=True))
     assert credited() == {0: 1, 1: 1}
+
+
+def credit_together(state, item, index):
+    """Its snapshot is taken before any rival commits."""
+    acts.credit()
+    acts.nap()
+
+
+@pytest.mark.postgresql
+@pytest.mark.parametrize("level", [IsolationLevel.REPEATABLE_READ, IsolationLevel.SERIALIZABLE], ids=lambda it: it.name)
+def test_a_quorum_is_reached_under_a_stricter_isolation_level(worker, level):
+    several(worker, 2, database={"OPTIONS": {"isolation_level": level}})
+    for quorum in (30, 1):
+        run = fan_out([0] * 40, credit_together, atomic=True, mode="quorum", quorum=quorum)
+        out = completed(run)
+        assert out["succeeded"] == quorum and not attempts_spent(run)
+        assert credited() == Counter(entry["index"] for entry in out["results"])
+        assert Attempt.objects.filter(step__workflow=run, error_type="OperationalError").count() < 10
+        Entry.objects.all().delete()

@@ -127,12 +127,13 @@ def leave_a_mess(state, item, index):
     if index == 0:
         transaction.atomic().__enter__()
         Account.objects.create()
+        acts.fail()
     return seen
 
 
 def test_a_job_inherits_nothing_from_the_one_before(worker):
     worker("--threads", 1)
-    assert outputs(fan_out([0, 1], leave_a_mess)) == [[False, "UTC", 0]] * 2
+    assert outputs(fan_out([0, 1, 2], leave_a_mess, max_failures=1, fail_fast=False)) == [[False, "UTC", 0]] * 2
 
 
 def write_to_the_state(state, item, index):

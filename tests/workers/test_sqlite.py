@@ -4,7 +4,17 @@ import pytest
 from django.db import transaction
 
 from tests.app.models import Account, Entry
-from tests.workers.scenes import QUICK, attempts_spent, completed, fan_out, several, starts, step_of
+from tests.support import Probe
+from tests.workers.scenes import (
+    QUICK,
+    another_run_completes,
+    attempts_spent,
+    completed,
+    fan_out,
+    several,
+    starts,
+    step_of,
+)
 
 pytestmark = pytest.mark.sqlite
 
@@ -41,3 +51,33 @@ def test_a_long_write_delays_bookkeeping_and_repeats_nothing(worker, probe):
         completed(run)
         assert set(starts(probe, run).values()) == {1} and not attempts_spent(run)
     assert Entry.objects.count() == 2
+
+
+def walk(state, item, index):
+    for position, account in enumerate(Account.objects.iterator(chunk_size=2)):
+        if position == 1:
+            Probe.current().note("walking")
+            Probe.current().block()
+        if item == "save":
+            account.balance += 1
+            account.save()
+
+
+async def walk_async(state, item, index):
+    async for _ in Account.objects.aiterator(chunk_size=2):
+        if not Probe.current().is_open():
+            Probe.current().note("walking")
+            await Probe.current().ablock()
+
+
+def test_a_handler_that_walks_an_iterator_slowly_locks_nobody_out(worker, probe):
+    Account.objects.bulk_create(Account() for _ in range(10))
+    worker()
+    runs = [fan_out(["read", "save"], walk), fan_out(["read"], walk_async)]
+    probe.wait_for("walking", 3)
+    another_run_completes()
+    assert Account.objects.count() == 10
+    probe.open()
+    for run in runs:
+        completed(run)
+    assert set(Account.objects.values_list("balance", flat=True)) == {1}

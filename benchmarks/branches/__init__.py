@@ -1,0 +1,1 @@
+"""What one branch costs, beside what it costs in another checkout."""

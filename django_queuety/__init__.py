@@ -2,6 +2,7 @@
 
 from django_queuety.api import cancel_workflow, pause_workflow, resume_workflow, retry_workflow
 from django_queuety.builder import WorkflowBuilder, workflow
+from django_queuety.codec import register_type
 from django_queuety.context import current_job
 from django_queuety.exceptions import (
     DefinitionError,
@@ -34,6 +35,7 @@ __all__ = [
     "cancel_workflow",
     "current_job",
     "pause_workflow",
+    "register_type",
     "resume_workflow",
     "retry_workflow",
     "workflow",

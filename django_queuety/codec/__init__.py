@@ -2,6 +2,8 @@
 
 from django_queuety.codec.frozen import freeze
 from django_queuety.codec.reading import decode
+from django_queuety.codec.registry import register_type
+from django_queuety.codec.showing import show
 from django_queuety.codec.state import (
     Entries,
     Items,
@@ -26,5 +28,7 @@ __all__ = [
     "encode_state",
     "freeze",
     "join_state",
+    "register_type",
+    "show",
     "split_state",
 ]

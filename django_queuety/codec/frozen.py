@@ -25,12 +25,28 @@ class FrozenList(list[Any]):
         return list, (), None, iter(self)
 
 
+class FrozenSet(set[Any]):
+    """It is still a `set`, so that a branch that returns it stores a set, and its copies are writable."""
+
+    __slots__ = ()
+    __iand__ = __ior__ = __isub__ = __ixor__ = add = clear = discard = pop = remove = update = _refuse
+    difference_update = intersection_update = symmetric_difference_update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+
 def freeze(value: Any) -> Any:
     """Use up a freshly decoded value. Parts are replaced in place, so it is never in memory twice."""
     kind = type(value)
+    if kind is set:
+        return FrozenSet(value)
     if kind is not dict and kind is not list:
         return value
     for key, part in value.items() if kind is dict else enumerate(value):
-        if type(part) is dict or type(part) is list:
+        if type(part) is dict or type(part) is list or type(part) is set:
             value[key] = freeze(part)
     return FrozenDict(value) if kind is dict else FrozenList(value)

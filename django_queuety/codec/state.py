@@ -4,19 +4,22 @@ A value that is a list has a carriage return after each of its own commas. JSON 
 these three characters raw, so the engine merges states and cuts out items without parsing a user's data.
 """
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 
 from django.utils.datastructures import MultiValueDict
 
 from django_queuety import conf
-from django_queuety.codec.reading import decode
-from django_queuety.codec.writing import Refusal, too_large, write, write_key
+from django_queuety.codec.showing import show
+from django_queuety.codec.writing import Refusal, same_keys, too_large, write, write_key
 
 Entries = dict[str, str]  # Encoded key to encoded value.
 
 _ITEM_COMMA = ",\r"
 _BLOCK = 1024
+_TAG = re.compile(r'\{"\$":"(?P<tag>registered","v":\["(?P<name>[^"]*)|\w+)')
+_TYPE_NAMES = {"aggregate": "dict", "bytes": "bytes object", "decimal": "Decimal", "uuid": "UUID"}
 
 
 def encode_state(state: object, where: str = "state") -> Entries:
@@ -28,7 +31,9 @@ def encode_state(state: object, where: str = "state") -> Entries:
     for key, value in state.items():
         path = []
         try:
-            name = write_key(key)
+            name = write_key(key, limits.MAX_DEPTH - 1, room)
+            if name in entries:
+                raise same_keys()
             path = [key]
             entries[name] = write(value, limits.MAX_DEPTH - 1, room, _ITEM_COMMA)
             room -= len(name) + len(entries[name]) + 2
@@ -36,7 +41,7 @@ def encode_state(state: object, where: str = "state") -> Entries:
                 raise too_large()
         except Refusal as refusal:
             refusal.path += path
-            raise refusal.at(where) from None
+            raise refusal.at(where) from refusal.__cause__
     return entries
 
 
@@ -83,7 +88,8 @@ def describe(value: str) -> str:
     """The type of an entry's value, for an error message."""
     if value == "null":
         return "None"
-    if value[0] == "{" and (len(value) > 200 or not value.startswith('{"$":') or value.startswith('{"$":"aggregate"')):
-        return "a dict"
-    name = "str" if value[0] == '"' else type(decode(value)).__name__
+    if tagged := _TAG.match(value):
+        name = _TYPE_NAMES.get(tagged["tag"], tagged["name"] or tagged["tag"])
+    else:
+        name = {"{": "dict", '"': "str"}.get(value[0]) or type(show(value)).__name__
     return f"an {name}" if name == "int" else f"a {name}"

@@ -4,13 +4,16 @@ import datetime
 import json
 import shutil
 import time
+from base64 import b64encode
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from django.core.management.base import OutputWrapper
 from django.utils import timezone
 from django.utils.duration import duration_iso_string
 
-from django_queuety.codec import LazyList
+from django_queuety.codec import LazyList, encode, registry, show
+from django_queuety.codec.showing import Encoded
 from django_queuety.text import printable
 
 _BAR_WIDTH = 24
@@ -40,7 +43,7 @@ class Terminal:
 
     def json(self, value: object) -> None:
         """One line of ASCII."""
-        self._write(json.dumps(value, default=_as_json))
+        self._write(json.dumps(_as_json(value)))
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
@@ -79,9 +82,36 @@ def local_time(moment: datetime.datetime) -> str:
 
 
 def _as_json(value: object) -> object:
-    """The stored values that JSON lacks. DjangoJSONEncoder would drop microseconds and refuse an aware time."""
-    if isinstance(value, LazyList):
-        return list(value)
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    return duration_iso_string(value) if isinstance(value, datetime.timedelta) else str(value)
+    """With only what JSON has, in keys too. DjangoJSONEncoder would drop microseconds and refuse an aware time."""
+    if registry.for_class(type(value)):
+        value = show(encode(value))
+    match value:
+        case None | str() | int() | float():
+            return value
+        case Encoded():
+            return _as_json(value.value)
+        case dict():
+            return {_as_key(key): _as_json(member) for key, member in value.items()}
+        case list() | tuple() | LazyList():
+            return [_as_json(member) for member in value]
+        case set() | frozenset():
+            return _in_order([_as_json(member) for member in value])
+        case bytes():
+            return b64encode(value).decode()
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case datetime.timedelta():
+            return duration_iso_string(value)
+    return str(value)
+
+
+def _as_key(key: object) -> object:
+    plain = _as_json(key)
+    return json.dumps(plain) if isinstance(plain, dict | list) else plain
+
+
+def _in_order(members: list[Any]) -> list[Any]:
+    try:
+        return sorted(members)
+    except TypeError:
+        return sorted(members, key=json.dumps)

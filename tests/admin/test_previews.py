@@ -6,13 +6,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from django_queuety import codec
+from django_queuety.codec.showing import LONGEST_ESCAPE
 from django_queuety.reports import previews, wording
 from tests.admin import flows
 
-_keys = st.text(max_size=3) | st.integers() | st.just("$")
+_keys = st.text(max_size=3) | st.integers() | st.just("$") | st.uuids() | st.none()
 _leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.dates()
+_rare = st.binary(max_size=5) | st.sets(_keys, max_size=2)
 _values = st.recursive(
-    _leaves | st.text(st.characters(exclude_categories=()), max_size=8),
+    _leaves | _rare | st.text(st.characters(exclude_categories=()), max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_keys, inner, max_size=3),
     max_leaves=6,
 )
@@ -24,22 +26,34 @@ def test_a_value_cut_anywhere_can_be_shown(value):
     for is_state, stored in ((False, codec.encode(value)), (True, codec.join_state(codec.encode_state(value)))):
         assert previews.output_preview(stored, len(stored), is_state=is_state) == previews.Preview(value, cut=False)
         for limit in range(len(stored)):
-            shown = previews.output_preview(stored[: limit + 1], limit, is_state=is_state)
-            assert shown.cut and "…" in shown.block and shown.line.isprintable()
+            shown = previews.output_preview(stored[: limit * LONGEST_ESCAPE + 1], limit, is_state=is_state)
+            assert ("…" in shown.block) if shown.cut else (shown.value == value)
+            assert shown.line.isprintable()
 
 
 @pytest.mark.parametrize(
     ("value", "limit", "line"),
     [
-        ([1, 22, 333], 7, "[1, 22, …]"),
-        ({"a": {"b": "héllo"}}, 14, "{'a': {'b': 'h…'}}"),
+        ([1, 22, 333], 6, "[1, 22, …]"),
+        ([[1, 2], [3]], 6, "[[1, 2], …]"),
+        (2**512, 5, "13407…"),
+        ("日本語😀😀😀", 6, "'日本語😀😀…'"),
+        (b"abcdefghijklmnopqrstuvwxyz", 27, "b'abcdef'…"),
+        ({"key": 1, "long key": 2}, 14, "{'key': 1, 'long…': …}"),
+        ({"a": {"b": "héllo"}}, 12, "{'a': {'b': 'h…'}}"),
         ({1: "one", 2: "two"}, 33, "{1: 'one', 2: 'tw…'}"),
         ([date(2020, 1, 2), Decimal(1)], 40, "[datetime.date(2020, 1, 2), …]"),
-        ([1.5e30], 5, "[…]"),
+        ([1.5e30], 5, "[1.5e…]"),
     ],
 )
 def test_what_is_missing_reads_as_an_ellipsis(value, limit, line):
     assert previews.preview(codec.encode(value), limit).line == line
+
+
+def test_a_registered_type_is_shown_without_its_code():
+    stored = '[{"$":"registered","v":["shop.Unknown",{"cents":5,"note":"a long note"}]}]'
+    assert previews.preview(stored, 100).line == "[shop.Unknown({'cents': 5, 'note': 'a long note'})]"
+    assert previews.preview(stored, 64).line == "[shop.Unknown({'cents': 5, 'note': 'a long…'})]"
 
 
 @pytest.mark.django_db

@@ -40,6 +40,16 @@ def test_every_write_is_refused(key, write):
     assert state == STATE
 
 
+def test_a_set_is_read_only_and_its_copies_are_not():
+    shared = codec.freeze({"tags": [{1, 2}]})["tags"][0]
+    for name in sorted(set(dir(set)) - set(dir(frozenset))):
+        with pytest.raises(TypeError, match=r"copy\.deepcopy"):
+            getattr(shared, name)({1})
+    for private in (copy.deepcopy(shared), copy.copy(shared), shared.copy(), shared | {3}):
+        private.add(4)
+    assert (repr(shared), codec.encode(shared)) == ("{1, 2}", codec.encode({1, 2}))
+
+
 def test_it_reads_as_plain_data_and_its_copies_are_writable():
     state = frozen()
     assert isinstance(state, dict) and isinstance(state["list"], list)

@@ -1,17 +1,27 @@
 """Stored values: what one handler returns is what the next one gets."""
 
 import enum
+import itertools
+import tracemalloc
 from collections import OrderedDict, defaultdict, namedtuple
+from dataclasses import make_dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from pathlib import Path, PurePosixPath
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import numpy
+import pydantic
 import pytest
+from django.db import connection
 from django.db.models import Count, IntegerChoices, TextChoices
+from django.db.models.signals import post_init
 from django.http import QueryDict
+from django.test.utils import CaptureQueriesContext
 from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy
+from freezegun import freeze_time
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +32,7 @@ from tests.behaviour.common import echo, errors, fan_out, finished, nothing, out
 
 AWKWARD = ["$", "v", '{"$":', "\0", "\ud800", "\udc00", "\ud83d\ude00", "😀", "\t", "\n", ",\r", '"', "\\", "%s", ":x"]
 texts = st.text(max_size=5) | st.lists(st.sampled_from(AWKWARD), max_size=3).map("".join)
-keys = texts | st.integers()
+keys = texts | st.integers() | st.none() | st.booleans() | st.uuids() | st.dates() | st.binary(max_size=3)
 zones = st.sampled_from([None, UTC, timezone(timedelta(hours=-3, seconds=7)), ZoneInfo("Europe/Berlin")])
 values = st.recursive(
     st.one_of(
@@ -32,6 +42,8 @@ values = st.recursive(
         st.floats(allow_nan=False, allow_infinity=False),
         st.decimals(allow_nan=False, allow_infinity=False),
         texts,
+        st.binary(max_size=5),
+        st.sets(keys, max_size=1),
         st.uuids(),
         st.dates(),
         st.timedeltas(),
@@ -78,6 +90,8 @@ SAMPLES = [
     *(date.min, time(1, 2, 3, 4), timedelta.min, datetime.max, datetime(2020, 1, 1, tzinfo=UTC)),
     datetime(2021, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
     {"z": 1, "a": 2, 1: "int", "1": "str", "\0\ud800": []},
+    {None: 1, True: 2, 1.5: 3, UUID(int=1): 4, date.min: 5, Decimal("2.50"): 6, b"k": 7, frozenset([1]): 8},
+    *(b"", b"\0\xff", set(), {1, 2}, frozenset("a"), {(1, (2, "x"))}, {frozenset([date.min])}),
     {"$": "aggregate", "v": 1},
     {"$": "uuid", "v": "no"},
 ]
@@ -121,6 +135,12 @@ class Size(IntegerChoices):
         (enum.Enum("Mixed", {"A": "a"}, type=str).A, "a"),
         (enum.IntFlag("Bits", "A B")(3), 3),
         ([gettext_lazy("text"), mark_safe("<b>")], ["text", "<b>"]),
+        ({Path("a"): PurePosixPath("/b/c")}, {"a": "/b/c"}),
+        ([numpy.bool_(True), numpy.int8(-3), numpy.uint64(2**63), numpy.str_("s")], [True, -3, 2**63, "s"]),
+        ({numpy.int64(1): [numpy.float32(0.5), numpy.float64(0.1), numpy.longdouble(2)]}, {1: [0.5, 0.1, 2.0]}),
+        ([{"a": 1}.keys(), {"a": 1}.values(), OrderedDict(a=1).items()], [["a"], [1], [["a", 1]]]),
+        (((n for n in range(size)) for size in (0, 10_000)), [[], list(range(10_000))]),
+        ([bytearray(b"a"), memoryview(b"b")], [b"a", b"b"]),
         ([OrderedDict(a=1), defaultdict(list, b=[])], [{"a": 1}, {"b": []}]),
     ],
 )
@@ -149,6 +169,73 @@ def test_a_queryset_becomes_its_keys_or_its_rows(db):
         assert outputs(run_items(queryset, echo).state["out"]) == expected
 
 
+def test_a_queryset_selects_only_its_keys_and_a_loaded_one_nothing(db):
+    Account.objects.create()
+    accounts = Account.objects.all()
+    with CaptureQueriesContext(connection) as queries:
+        codec.encode(accounts)
+    assert len(queries) == 1 and "name" not in queries[0]["sql"]
+    list(accounts)
+    with CaptureQueriesContext(connection) as queries:
+        codec.encode(accounts)
+    assert not queries
+
+
+def test_a_queryset_is_refused_before_it_is_loaded_whole(transactional_db, settings, connect):
+    Account.objects.bulk_create(Account(name=str(n)) for n in range(3000))
+    settings.QUEUETY = {"MAX_VALUE_BYTES": 100}
+    loaded = []
+    connect(post_init, lambda **arguments: loaded.append(1), sender=Account)
+    everyone = Account.objects.all()
+    for queryset in (everyone, everyone.values("name"), everyone.union(everyone)):
+        with pytest.raises(SerializationError, match="MAX_VALUE_BYTES"):
+            fan_out().dispatch({"items": queryset})
+    assert 0 < len(loaded) < 100
+    assert Account.objects.count() == 3000
+
+
+def test_an_endless_generator_is_refused_in_bounded_memory(settings):
+    settings.QUEUETY = {"MAX_VALUE_BYTES": 500_000}
+    endless = (n % 100 for n in itertools.count())
+    tracemalloc.start()
+    try:
+        with pytest.raises(SerializationError, match="MAX_VALUE_BYTES"):
+            codec.encode(endless)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2_000_000
+    assert next(endless, "closed") == "closed"
+
+
+def test_equal_sets_are_stored_as_equal_text():
+    assert list({0, 8}) != list({8, 0})
+    assert codec.encode({0, 8}) == codec.encode({8, 0})
+
+
+def test_a_moment_stored_under_freezegun_round_trips(db):
+    import datetime as module  # freezegun's classes are those that the module has while time is frozen.
+
+    with freeze_time("2030-01-02 03:04:05"):
+        state = {"now": module.datetime.now(UTC), "today": module.date.today(), "items": []}
+        run = fan_out(echo).dispatch(state)
+        assert run.state["now"] == state["now"]
+    assert "Fake" not in Workflow.objects.get().stored_state
+    assert_same(finished(run).state["now"], datetime(2030, 1, 2, 3, 4, 5, tzinfo=UTC))
+    assert_same(run.state["today"], date(2030, 1, 2))
+    stored = 'at"\t{"$":"FakeDatetime","v":["2030-01-02T00:00:00",null,0]}'
+    Workflow.objects.update(stored_state=f'"{stored}')
+    assert Workflow.objects.get().state == {"at": datetime(2030, 1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [({1}, "a set"), (b"x", "a bytes object"), ({1: 2}, "a dict"), (UUID(int=1), "a UUID"), (1.5, "a float")],
+)
+def test_items_that_are_no_list_are_named(db, value, kind):
+    assert f"must be a list, but is {kind}." in run_items(value, echo).error
+
+
 def test_an_async_handler_may_return_a_queryset(db, handler):
     @handler
     async def plan(state):
@@ -165,12 +252,15 @@ def test_an_async_handler_may_return_a_queryset(db, handler):
         (float("-inf"), "not a finite number"),
         (Decimal("NaN"), "not a finite number"),
         (10**4300, "4,300 digits"),
-        ({None: 1}, "not NoneType"),
-        ({True: 1}, "not bool"),
-        ({1.5: 1}, "not float"),
+        (numpy.float32("nan"), "not a finite number"),
+        (numpy.timedelta64(1, "ns"), "numpy.timedelta64 is not a storable type"),
+        (numpy.zeros(2), "use its tolist"),
         ({(1,): 1}, "not tuple"),
-        ({1}, "set is not a storable type; use a list"),
-        (b"x", "bytes"),
+        ({Path("a"): 1, "a": 2}, "would come back as one"),
+        ({range(2)}, "a range cannot be stored in a set"),
+        (object(), "add its class with register_type"),
+        (make_dataclass("Point", ["x"])(1), "Point is not a storable type; use dataclasses.asdict"),
+        (pydantic.create_model("User")(), "User is not a storable type; use its model_dump"),
         (Account(pk=1), "store its primary key"),
         (enum.Enum("Plain", "A").A, "Plain"),
         (iter([]), "use a list"),
@@ -192,7 +282,7 @@ def test_anything_else_is_refused_with_its_path(db, handler, value, reason):
     assert "output['b'][0]" in run.error and reason in run.error
 
 
-@pytest.mark.parametrize("state", [[], "text", 0, QueryDict("a=1"), {"_next_step": "nothing"}, {None: 1}])
+@pytest.mark.parametrize("state", [[], "text", 0, QueryDict("a=1"), {"_next_step": "nothing"}, {(1,): 1}])
 def test_a_state_is_a_dict_of_data(state):
     with pytest.raises(SerializationError, match="Cannot store state"):
         workflow("w").then(nothing).dispatch(state)

@@ -15,6 +15,7 @@ from django_queuety import (
     StepOptions,
     WorkflowBuilder,
     current_job,
+    register_type,
     retry_workflow,
     workflow,
 )
@@ -95,6 +96,11 @@ async def correct_async(flow: WorkflowBuilder) -> None:
     assert_type(await run.wait_async(), Workflow)
 
 
+def correct_values(header: str | None) -> None:
+    register_type(complex, "complex", lambda number: [number.real, number.imag], lambda parts: complex(*parts))
+    raise RetryAfter(header)
+
+
 def wrong(flow: WorkflowBuilder) -> None:
     flow.then(Fetch)  # type: ignore[arg-type]
     flow.then(Plan())  # type: ignore[arg-type]
@@ -112,6 +118,7 @@ def wrong(flow: WorkflowBuilder) -> None:
     flow.then(Plan, backoff="quadratic")  # type: ignore[arg-type]
     flow.then(Plan, retry_on=[OSError()])  # type: ignore[list-item]
     workflow("index", timeout="5s")  # type: ignore[arg-type]
+    register_type(complex, "complex", str.upper, complex)  # type: ignore[arg-type]
     flow.dispatch([1])  # type: ignore[arg-type]
     _config: StepOptions = {"retries": 3}  # type: ignore[typeddict-unknown-key]
     _ = current_job.attempts  # type: ignore[attr-defined]

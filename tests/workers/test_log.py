@@ -3,6 +3,7 @@
 import asyncio
 import email
 import email.policy
+import logging
 
 import django
 import pytest
@@ -10,6 +11,7 @@ from django.db import transaction
 
 from django_queuety import PermanentError
 from django_queuety.runner import failure_log
+from django_queuety.runner.failures import log_exception
 from django_queuety.testing import drain
 from tests.workers import acts, reporters
 from tests.workers.scenes import completed, failures, fan_out
@@ -113,6 +115,18 @@ def test_users_text_cannot_forge_a_line_or_drive_the_terminal(worker):
     lines = command.log.split("\n")
     assert "\\x1b[2J" in command.log and all(line.isprintable() for line in lines)
     assert not [line for line in lines if line.startswith("2030")]
+
+
+def test_any_exception_can_be_logged_with_its_text_escaped(caplog):
+    try:
+        refuse({}, FORGERY, 0)
+    except PermanentError as error:
+        log_exception(error, "Receiver %s raised, for run %d.", FORGERY, 7)
+    [record] = caplog.records
+    assert (record.levelname, type(record.exc_info[1])) == ("ERROR", PermanentError)
+    line, *trace = logging.Formatter().format(record).split("\n")
+    assert line.isprintable() and line.endswith("for run 7.")
+    assert trace and all(text.isprintable() and text.startswith("    ") for text in trace)
 
 
 def test_verbosity_zero_keeps_only_warnings(worker):

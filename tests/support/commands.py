@@ -56,15 +56,18 @@ def is_running(process):
 
 
 class Command:
-    """One `manage.py` command in a session of its own, with both output streams in `log`."""
+    """One `manage.py` command in a session of its own, with both output streams in `log`.
 
-    def __init__(self, arguments, log_path, **options):
+    `program` is the command line to use in place of `python manage.py`.
+    """
+
+    def __init__(self, arguments, log_path, *, program=(sys.executable, "manage.py"), **options):
         self.arguments = [str(argument) for argument in arguments]
         self._log_path = log_path
         self._seen = set()
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "manage.py", *self.arguments],
+                [*program, *self.arguments],
                 cwd=ROOT,
                 env=environment(**options),
                 stdin=subprocess.DEVNULL,

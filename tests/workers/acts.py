@@ -210,6 +210,11 @@ async def async_block_loop():
     hang()
 
 
+async def async_block_until_gate():
+    note("blocking")
+    return gate()
+
+
 async def async_hang_in_thread():
     await asyncio.to_thread(hang)
 

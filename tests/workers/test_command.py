@@ -1,5 +1,6 @@
 """The options of `manage.py queuety_worker`."""
 
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -7,6 +8,7 @@ from collections import Counter
 import pytest
 from django.core.management import CommandError, call_command
 
+from devtools.postgres import Postgres
 from django_queuety import pause_workflow
 from django_queuety.models import Worker
 from tests.support import wait_until
@@ -72,6 +74,36 @@ def test_it_asks_for_migrate(worker, tmp_path):
     command = worker(ready=False, database_url=f"sqlite:///{tmp_path / 'empty.sqlite3'}")
     assert command.wait() == 1
     assert "manage.py migrate" in command.log and "Traceback" not in command.log
+
+
+@pytest.mark.postgresql
+def test_it_waits_for_its_database_unless_it_is_a_burst_or_is_stopped(worker, manage):
+    with Postgres(durable=False) as server:
+        url = server.create_database("late")
+        assert manage("migrate", database_url=url).wait() == 0
+        server.stop()
+        patient, stopped = (worker(ready=False, database_url=url) for _ in range(2))
+        burst = worker("--burst", ready=False, database_url=url)
+        assert burst.wait() == 1 and "Cannot use database 'default'" in burst.log
+        for command in (patient, stopped):
+            command.wait_for_log("Waiting for the database.")
+        assert stopped.stop() == 0
+        server.start()
+        patient.wait_ready()
+        assert patient.log.count("Waiting for the database.") == 1
+        assert patient.stop() == 0
+    assert "Traceback" not in patient.log + stopped.log + burst.log
+
+
+def test_it_waits_for_the_folder_of_a_sqlite_database_and_then_asks_for_migrate(worker, tmp_path):
+    url = f"sqlite:///{tmp_path / 'mount' / 'db.sqlite3'}"
+    patient, stopped = (worker(ready=False, database_url=url) for _ in range(2))
+    for command in (patient, stopped):
+        command.wait_for_log("Waiting for the database.")
+    stopped.signal_group(signal.SIGINT)
+    assert stopped.wait() == 0 and "Traceback" not in stopped.log
+    (tmp_path / "mount").mkdir()
+    assert patient.wait() == 1 and "manage.py migrate" in patient.log
 
 
 def test_burst_runs_what_is_due_in_its_queues_and_exits(worker, signal_log):

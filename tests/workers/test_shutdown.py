@@ -1,7 +1,8 @@
-"""SIGTERM and Ctrl-C."""
+"""SIGTERM, SIGHUP and Ctrl-C."""
 
 import multiprocessing
 import signal
+import sys
 from contextlib import suppress
 
 import psutil
@@ -11,6 +12,7 @@ from tests.support import Probe, wait_until
 from tests.support.commands import Command
 from tests.workers import acts
 from tests.workers.scenes import (
+    another_run_completes,
     attempts_spent,
     completed,
     fan_out,
@@ -21,14 +23,27 @@ from tests.workers.scenes import (
     wait_until_gone,
 )
 
+# The tests themselves may be running under nohup.
+HEEDING_HANGUP = (
+    sys.executable,
+    "-c",
+    "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+    "os.execv(sys.executable, [sys.executable, 'manage.py', *sys.argv[1:]])",
+)
+
 
 @pytest.mark.parametrize(
     ("send", "number"),
-    [(Command.signal, signal.SIGTERM), (Command.signal_group, signal.SIGINT), (Command.signal_all, signal.SIGTERM)],
-    ids=["parent", "ctrl-c", "every process"],
+    [
+        (Command.signal, signal.SIGTERM),
+        (Command.signal_group, signal.SIGINT),
+        (Command.signal_all, signal.SIGTERM),
+        (Command.signal_all, signal.SIGHUP),
+    ],
+    ids=["parent", "ctrl-c", "every process", "hangup"],
 )
 def test_running_jobs_finish_and_nothing_new_starts(worker, probe, send, number):
-    command = worker("--threads", 2, "--async-slots", 2)
+    command = worker("--threads", 2, "--async-slots", 2, program=HEEDING_HANGUP)
     runs = [fan_out(["gate"] * 5), fan_out(["gate"] * 5, acts.async_branch)]
     probe.wait_for("start", 4)
     send(command, number)
@@ -39,6 +54,17 @@ def test_running_jobs_finish_and_nothing_new_starts(worker, probe, send, number)
     assert probe.count("start") == 4
     assert "Traceback" not in command.log
     wait_until(lambda: not command.children())
+
+
+def test_under_nohup_a_hangup_changes_nothing(worker, probe):
+    command = worker(program=("nohup", sys.executable, "manage.py"))
+    run = fan_out(["gate"])
+    probe.wait_for("start")
+    command.signal_all(signal.SIGHUP)
+    another_run_completes()
+    probe.open()
+    completed(run)
+    assert starts(probe, run) == {0: 1} and "Stopping" not in command.log
 
 
 def test_jobs_past_the_grace_are_handed_back_at_no_cost(worker, probe):
@@ -93,6 +119,15 @@ def terminate_a_fork(state, item, index):
     return process.exitcode
 
 
+def terminate_a_new_fork(state, item, index):
+    process = multiprocessing.get_context("fork").Process(target=acts.hang)
+    process.start()
+    process.terminate()
+    process.join(30)
+    return process.exitcode
+
+
 def test_a_handlers_own_processes_still_heed_sigterm(worker):
     worker()
     assert outputs(fan_out([0], terminate_a_fork)) == [-signal.SIGTERM]
+    assert outputs(fan_out([0] * 5, terminate_a_new_fork, concurrency=1)) == [-signal.SIGTERM] * 5

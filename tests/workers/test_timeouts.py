@@ -132,6 +132,16 @@ def test_a_deadline_stops_running_handlers_on_every_worker(worker, probe, handle
     assert probe.count("start") == 3
 
 
+@pytest.mark.parametrize(
+    ("handler", "item"),
+    [(acts.branch, "spawn watch"), (acts.async_branch, "spawn hang"), (acts.async_branch, "hang_in_thread")],
+)
+def test_a_deadline_also_stops_what_a_handler_leaves_running(worker, probe, handler, item):
+    worker()
+    assert failures(fan_out([item], handler, deadline=2)) == {0: "DeadlineExceeded"}
+    wait_until_gone([probe.events("start")[0]["pid"], *(event["subprocess"] for event in probe.events("spawned"))])
+
+
 def test_a_deadline_stops_a_handler_whose_step_has_already_failed(worker, probe):
     worker()
     run = fan_out(["hang", "own_gate give_up"], deadline=2)

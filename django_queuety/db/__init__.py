@@ -1,21 +1,30 @@
 """The only code that knows the database's vendor."""
 
-from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
 
 from django_queuety.db.session import Busy, Session
 from django_queuety.db.sqlite import SQLiteSession
 
-__all__ = ["VENDORS", "Busy", "Session", "alias", "borrow", "connection", "open_session", "session_class"]
+__all__ = ["VENDORS", "Busy", "Session", "alias", "borrow", "connection", "open_session", "route_as", "session_class"]
 
 VENDORS = ("postgresql", "sqlite")
 
 
+_routed: type[Model]
+
+
+def route_as(model: type[Model]) -> None:
+    """Name the model that stands for the whole app when the routers are asked. `models` calls this once."""
+    global _routed
+    _routed = model
+
+
 def alias() -> str:
     """The database that the routers pick for writing the app's models. Everything reads from it too."""
-    return router.db_for_write(apps.get_model("django_queuety", "Workflow"))
+    return router.db_for_write(_routed)
 
 
 def connection() -> BaseDatabaseWrapper:

@@ -1,18 +1,19 @@
 """PostgreSQL: set-based writes, with a batch of rows as one array for each column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import psycopg
-from django.apps import apps
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety import conf
-from django_queuety.db.session import PARAMETER, Row, Session, Statement
-from django_queuety.db.wire import Wire, to_parameter, translate
+from django_queuety.db import arrays
+from django_queuety.db.dialect import translate
+from django_queuety.db.session import Answer, Session, Statement
+from django_queuety.db.table import Batch, Pairs, Row, Table
+from django_queuety.db.wire import PSYCOPG, Wire, to_parameter
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import READY_GAP_US, WORK_READY
 
@@ -35,36 +36,13 @@ _LIBPQ = {
     "keepalives_count": 5,
     "tcp_user_timeout": 15_000,
 }
-_TYPES = {"BooleanField": "boolean", "CharField": "text", "TextField": "text", "DateTimeField": "timestamptz"}
+_NEW_IDS = "SELECT nextval((SELECT pg_get_serial_sequence('{table}', 'id'))) FROM generate_series(1, :count)"
+# By SQLSTATE: bad data, a constraint, a trigger, a value that is too large, `statement_timeout`, and a damaged row.
+_REFUSALS = ("22", "23", "09", "27", "P0", "54", "53200", "57014", "XX")
 _LABEL = (
     "SELECT set_config('application_name', ltrim(left(current_setting('application_name'), 40) || ' ' || :tag), :local)"
 )
 _BATCH_CHARACTERS = 64 * 1024 * 1024  # Well within the gigabyte that one message can hold.
-
-
-@lru_cache(maxsize=256)
-def _write_sql(table: str, columns: tuple[str, ...], same: tuple[str, ...], updating: bool) -> str:
-    """Each of `columns` is an array parameter, and each of `same` a single value."""
-    meta = apps.get_model("django_queuety", table.removeprefix("django_queuety_"))._meta
-    types = {field.column: _TYPES.get(field.get_internal_type(), "bigint") for field in meta.concrete_fields}
-    values = {name: f'CAST(r."{name}" AS {types[name]})' for name in columns}
-    values |= {name: f"CAST(:{name} AS {types[name]})" for name in same}
-    sent = {name: "text" if types[name] == "timestamptz" else types[name] for name in columns}
-    arrays = ", ".join(f'unnest(CAST(:{name} AS {kind}[])) AS "{name}"' for name, kind in sent.items())
-    source = f" FROM (SELECT {arrays}) r" if columns else ""
-    if not updating:
-        names = ", ".join(f'"{name}"' for name in values)
-        return f"INSERT INTO {table} ({names}) SELECT {', '.join(values.values())}{source}"
-    key = values.pop("id")
-    changes = ", ".join(f'"{name}" = {value}' for name, value in values.items())
-    return f"UPDATE {table} t SET {changes}{source} WHERE t.id = ANY(ARRAY[{key}])"
-
-
-@lru_cache(maxsize=64)
-def _each_sql(sql: str, names: tuple[str, ...]) -> str:
-    arrays = ", ".join(f"CAST(:{name} AS bigint[])" for name in names)
-    inner = PARAMETER.sub(r"given.\1", sql)
-    return f"SELECT found.* FROM unnest({arrays}) given ({', '.join(names)}), LATERAL ({inner}) found"
 
 
 def _tag(worker: int) -> str:
@@ -100,8 +78,7 @@ class PostgreSQLSession(Session):
         self._on_wire = owned  # A caller's statements go through Django, where its tools see them.
         self._last_wire: Wire | None = None
         self._hints: list[Statement] = []
-        self._ids: list[int] = []
-        self._id_block = 1
+        self._reserved: dict[Table, Answer] = {}
 
     def _wire(self) -> Wire:
         wrapper: Any = self.connection
@@ -113,7 +90,6 @@ class PostgreSQLSession(Session):
             wire = wrapper.connection.queuety_wire = Wire(wrapper.connection)
         if wire is not self._last_wire:
             self._last_wire = wire
-            self._ids = []  # After a crash, the server may hand out again ids that no commit used.
             if self.owned and wire.direct:
                 wire.send(self._settings("SET"))
         return wire
@@ -124,16 +100,21 @@ class PostgreSQLSession(Session):
         limits = {"lock_timeout": 250, "idle_in_transaction_session_timeout": patience, "tcp_user_timeout": patience}
         return [(f"{command} {name} = {value}", {}) for name, value in (_PLANNER | limits).items()]
 
-    def _send(self, statements: list[Statement]) -> list[Row]:
+    def _send(self, statements: list[Statement]) -> list[list[Row]]:
         if self._on_wire:
             with self.connection.wrap_database_errors:
-                return self._wire().send(statements)
+                return self._wire().send_all(statements)
+        results = []
         with self.connection.cursor() as cursor:
             for sql, params in statements:
-                cursor.execute(translate(sql), {name: to_parameter(value) for name, value in params.items()})
-            return cursor.fetchall() if cursor.rownumber is not None else []
+                values = {name: to_parameter(value) for name, value in params.items()}
+                cursor.execute(translate(sql, PSYCOPG).sql, values)
+                results.append(cursor.fetchall() if cursor.rownumber is not None else [])
+        return results
 
     def _begin(self) -> None:
+        # A flush, a restore or a crash can turn a sequence back, so no id is kept from an earlier transaction.
+        self._reserved = {}
         if self.owned:
             self._hints = []
             self.defer("BEGIN ISOLATION LEVEL READ COMMITTED")
@@ -153,40 +134,41 @@ class PostgreSQLSession(Session):
         if not self._wire().is_idle:
             self._wire().send([("ROLLBACK", {})])
 
-    def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:
+    def query_each(self, sql: str, names: tuple[str, ...], rows: list[Row]) -> list[Row]:
         if not rows:
             return []
-        return self.query(_each_sql(sql, names), **dict(zip(names, map(list, zip(*rows, strict=True)), strict=True)))
+        return self.query(arrays.each_sql(sql, names, tuple(map(type, rows[0]))), **arrays.transpose(names, rows))
 
-    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        self._write(table, columns, rows, same, updating=False)
+    def insert(self, batch: Batch, **same: Any) -> None:
+        self._write(arrays.insert_sql, batch, same)
 
-    def update(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        self._write(table, columns, rows, same, updating=True)
+    def update(self, batch: Batch, **same: Any) -> None:
+        self._write(arrays.update_sql, batch, same)
 
-    def _write(
-        self, table: str, columns: tuple[str, ...], rows: Sequence[Row], same: dict[str, Any], *, updating: bool
-    ) -> None:
-        if len(rows) == 1:
-            values = dict(zip(columns, rows[0], strict=True)) | same
-            return self.defer(_write_sql(table, (), tuple(values), updating), **values)
-        arrays = dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
-        size = sum(sum(map(len, array)) for array in arrays.values() if type(array[0]) is str and None not in array)
-        if size <= _BATCH_CHARACTERS:
-            return self.defer(_write_sql(table, columns, tuple(same), updating), **arrays, **same)
-        self._write(table, columns, rows[: len(rows) // 2], same, updating=updating)
-        return self._write(table, columns, rows[len(rows) // 2 :], same, updating=updating)
+    def _write(self, to_sql: Callable[[arrays.Shape], str], batch: Batch, same: dict[str, Any]) -> None:
+        shape, params = arrays.shape_of(batch, same)
+        texts = (params[name] for name in shape.arrays if name in batch.table.texts)
+        if sum(sum(map(len, filter(None, values))) for values in texts) <= _BATCH_CHARACTERS:
+            self._deferred.append((to_sql(shape), params))
+            return
+        half = len(batch.rows) // 2
+        for rows in (batch.rows[:half], batch.rows[half:]):
+            self._write(to_sql, batch._replace(rows=rows), same)
 
-    def insert_pair(self, parent: str, child: str, **params: Any) -> int | None:
-        rows = self.query(f"WITH parent AS ({parent}), child AS ({child}) SELECT id FROM parent", **params)
-        return rows[0][0] if rows else None
+    def insert_pairs(self, pairs: Pairs) -> dict[str, int]:
+        sql, params = arrays.pairs_statement(pairs)
+        return dict(self.query(sql, **params))
 
-    def new_id(self, table: str) -> int:
-        if not self._ids:
-            sql = f"SELECT nextval(pg_get_serial_sequence('{table}', 'id')) FROM generate_series(1, :count)"
-            self._ids = [row[0] for row in reversed(self.query(sql, count=self._id_block))]
-            self._id_block = min(self._id_block * 4, 256)
-        return self._ids.pop()
+    def reserve_ids(self, table: Table, count: int) -> None:
+        self._reserved[table] = self.ask(_NEW_IDS.format(table=table), count=count)
+
+    def new_ids(self, table: Table, count: int) -> list[int]:
+        spare = self._reserved[table].rows if table in self._reserved else []
+        if len(spare) < count:
+            spare += self.query(_NEW_IDS.format(table=table), count=count - len(spare))
+        ids = [new_id for (new_id,) in spare[:count]]
+        del spare[:count]
+        return ids
 
     def before_stamp(self) -> None:
         # Deferred foreign keys would otherwise wait for users' rows at the commit, under the engine's locks.
@@ -255,3 +237,7 @@ class PostgreSQLSession(Session):
         if cause.sqlstate is None:
             return isinstance(cause, psycopg.OperationalError)
         return cause.sqlstate.startswith(("08", "57P", "25P03"))
+
+    @classmethod
+    def is_refusal(cls, error: BaseException) -> bool:
+        return (getattr(error.__cause__, "sqlstate", None) or "").startswith(_REFUSALS)

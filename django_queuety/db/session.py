@@ -1,17 +1,7 @@
-"""What the engine asks of a database.
+"""What the engine asks of a database. Its statements are written as `dialect` describes."""
 
-The engine writes each statement once, in SQL that both databases share, plus:
-
-    :name                        a parameter
-    x IN :name                   membership of a list parameter
-    x IS TRUE                    a flag that a partial index is on, as one of the terms joined by AND
-    NOW_US                       the database's clock
-    FOR NO KEY UPDATE ...        row locks, which SQLite does without
-"""
-
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any, ClassVar
@@ -21,18 +11,19 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
 from django_queuety import conf
+from django_queuety.db.table import Batch, Pairs, Row, Table
 
-Row = tuple[Any, ...]
-Params = Mapping[str, Any]
 Statement = tuple[str, Any]
-
-PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
-FLAG = re.compile(r"([\w.]+) IS TRUE")
-MEMBERSHIP = re.compile(r" IN (:\w+)")
 
 
 class Busy(OperationalError):
     """A lock was not granted in time. The transaction was rolled back, and the connection is sound."""
+
+
+class Answer:
+    """The rows of a deferred query. They are there once it has been sent."""
+
+    rows: list[Row]
 
 
 class Session(ABC):
@@ -46,6 +37,7 @@ class Session(ABC):
         self.owned = owned
         self.skew_us = 0  # Added to the database's clock, by `testing.drain` alone.
         self._deferred: list[Statement] = []
+        self._answers: dict[int, Answer] = {}  # By their statements' places in `_deferred`.
 
     @property
     def poll_interval(self) -> float:
@@ -60,19 +52,31 @@ class Session(ABC):
     def defer(self, sql: str, **params: Any) -> None:
         self._deferred.append((sql, params))
 
+    def ask(self, sql: str, **params: Any) -> Answer:
+        """Defer a query, so that it shares the round trip of the next one."""
+        answer = self._answers[len(self._deferred)] = Answer()
+        self.defer(sql, **params)
+        return answer
+
     def query(self, sql: str, **params: Any) -> list[Row]:
         self.defer(sql, **params)
         return self.flush()
 
     def flush(self) -> list[Row]:
         """Send what is deferred, and return the last statement's rows."""
-        statements, self._deferred = self._deferred, []
+        statements, answers = self._deferred, self._answers
+        if not statements:
+            return []
+        self._deferred, self._answers = [], {}
         try:
-            return self._send(statements) if statements else []
+            results = self._send(statements)
         except OperationalError as error:
             if self.owned and self.is_contention(error):
                 raise Busy(str(error)) from error
             raise
+        for place, answer in answers.items():
+            answer.rows = results[place]
+        return results[-1]
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -84,7 +88,7 @@ class Session(ABC):
                 if not self.owned:
                     self.flush()
         finally:
-            self._deferred = []
+            self._deferred, self._answers = [], {}
 
     @contextmanager
     def _own_transaction(self) -> Iterator[None]:
@@ -115,7 +119,8 @@ class Session(ABC):
         return timezone.make_aware(moment, self.connection.timezone)
 
     @abstractmethod
-    def _send(self, statements: list[Statement]) -> list[Row]: ...
+    def _send(self, statements: list[Statement]) -> list[list[Row]]:
+        """Run the statements, and return the rows of each."""
 
     @abstractmethod
     def _begin(self) -> None: ...
@@ -127,24 +132,31 @@ class Session(ABC):
     def _rollback(self) -> None: ...
 
     @abstractmethod
-    def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:
-        """The rows of one query, run for each tuple of integer parameters."""
+    def query_each(self, sql: str, names: tuple[str, ...], rows: list[Row]) -> list[Row]:
+        """The rows of one query, run for each tuple of parameters. Each parameter is an integer or a string."""
 
     @abstractmethod
-    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        """Defer inserting `rows`. `same` holds columns whose value they all share."""
+    def insert(self, batch: Batch, **same: Any) -> None:
+        """Defer inserting the rows. `same` holds the attributes whose value they all share."""
 
     @abstractmethod
-    def update(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        """Defer updating `rows`, whose first column is the id."""
+    def update(self, batch: Batch, **same: Any) -> None:
+        """Defer updating the rows, whose first attribute is the id."""
 
     @abstractmethod
-    def insert_pair(self, parent: str, child: str, **params: Any) -> int | None:
-        """Run `parent`, which returns an id or nothing, and `child`, which selects from `parent`, as one."""
+    def insert_pairs(self, pairs: Pairs) -> dict[str, int]:
+        """Insert now, all or nothing, and return each new parent's id by its identity.
+
+        A parent that would break a unique constraint is left out, and so is its child.
+        """
 
     @abstractmethod
-    def new_id(self, table: str) -> int:
-        """An id for a row that this transaction will insert."""
+    def reserve_ids(self, table: Table, count: int) -> None:
+        """Say that this transaction may want so many new ids, so that `new_ids` needs no round trip for them."""
+
+    @abstractmethod
+    def new_ids(self, table: Table, count: int) -> list[int]:
+        """Ids for rows that this transaction will insert."""
 
     @abstractmethod
     def before_stamp(self) -> None:
@@ -183,3 +195,11 @@ class Session(ABC):
     def is_outage(cls, error: BaseException) -> bool:
         """Whether a database error says that the connection is gone."""
         return False
+
+    @classmethod
+    @abstractmethod
+    def is_refusal(cls, error: BaseException) -> bool:
+        """Whether a database error is about the rows in hand, so that a transaction without them may succeed.
+
+        An outage, a full disk, a missing table or a missing right is no refusal: it would stop any transaction.
+        """

@@ -2,28 +2,28 @@
 
 import json
 import sqlite3
-from collections.abc import Sequence
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
+from django.db import DataError, IntegrityError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from django_queuety.db.session import FLAG, MEMBERSHIP, PARAMETER, Row, Session, Statement
+from django_queuety.db.dialect import Dialect, translate
+from django_queuety.db.session import Session, Statement
+from django_queuety.db.table import Batch, Pairs, Row, Table
 
-_NOW_US = "(CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)"
+SQLITE = Dialect(
+    parameter="%({name})s",
+    members="IN (SELECT value FROM json_each({0}))",
+    # A partial index is used only if a term matches its condition, which Django's versions spell in two ways.
+    flag="{0} AND {0} = 1",
+    clock="(CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)",
+    lock="",  # A transaction already holds the only lock there is.
+)
+
 _HANDLER_BUSY_SECONDS = 600
 _OWN_BUSY_MS = 1000  # A worker's bookkeeping comes back to its children this often while it waits.
-
-
-@lru_cache(maxsize=256)
-def _translate(sql: str) -> str:
-    sql = PARAMETER.sub(r"%(\1)s", MEMBERSHIP.sub(r" IN (SELECT value FROM json_each(\1))", sql))
-    # A partial index is used only if a term matches its condition, which Django's versions spell in two ways.
-    sql = FLAG.sub(r"\1 AND \1 = 1", sql)
-    for clause in (" SKIP LOCKED", " FOR NO KEY UPDATE OF w, s", " FOR NO KEY UPDATE"):
-        sql = sql.replace(clause, "")
-    return sql.replace("NOW_US", _NOW_US)
 
 
 def begin_immediately(connection: BaseDatabaseWrapper) -> None:
@@ -40,7 +40,7 @@ class SQLiteSession(Session):
     single_writer = True
     default_poll_interval = 0.05
 
-    _last_ids: dict[str, int]
+    _last_ids: dict[Table, int]
 
     def _cursor(self) -> Any:
         if not self.owned:
@@ -51,15 +51,17 @@ class SQLiteSession(Session):
                 cursor.execute("PRAGMA cache_size = -16000")
         return closing(self.connection.create_cursor())  # Without the query log that DEBUG keeps.
 
-    def _send(self, statements: list[Statement]) -> list[Row]:
+    def _send(self, statements: list[Statement]) -> list[list[Row]]:
+        results = []
         with self.connection.wrap_database_errors, self._cursor() as cursor:
             for sql, params in statements:
                 if isinstance(params, dict):
                     values = {name: json.dumps(v) if type(v) is list else v for name, v in params.items()}
-                    cursor.execute(_translate(sql), values)
+                    cursor.execute(translate(sql, SQLITE).sql, values)
                 else:
                     cursor.executemany(sql, params)
-            return cursor.fetchall()  # type: ignore[no-any-return]
+                results.append(cursor.fetchall())
+        return results
 
     def _begin(self) -> None:
         self._last_ids = {}
@@ -74,38 +76,49 @@ class SQLiteSession(Session):
     def _rollback(self) -> None:
         self.connection.connection.rollback()
 
-    def query_each(self, sql: str, names: tuple[str, ...], rows: Sequence[Row]) -> list[Row]:
+    def query_each(self, sql: str, names: tuple[str, ...], rows: list[Row]) -> list[Row]:
         return [found for row in rows for found in self.query(sql, **dict(zip(names, row, strict=True)))]
 
-    def insert(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        names = ", ".join(f'"{name}"' for name in (*columns, *same))
-        marks = ", ".join(["%s"] * (len(columns) + len(same)))
+    def insert(self, batch: Batch, **same: Any) -> None:
         shared = tuple(same.values())
-        self._deferred.append((f"INSERT INTO {table} ({names}) VALUES ({marks})", [row + shared for row in rows]))
+        sql = _insert_sql(batch.table, (*batch.attributes, *same))
+        self._deferred.append((sql, [row + shared for row in batch.rows]))
 
-    def update(self, table: str, columns: tuple[str, ...], rows: Sequence[Row], **same: Any) -> None:
-        changes = ", ".join(f'"{name}" = %s' for name in (*columns[1:], *same))
+    def update(self, batch: Batch, **same: Any) -> None:
         shared = tuple(same.values())
-        values = [row[1:] + shared + row[:1] for row in rows]
-        self._deferred.append((f"UPDATE {table} SET {changes} WHERE id = %s", values))
+        sql = _update_sql(batch.table, (*batch.attributes[1:], *same))
+        self._deferred.append((sql, [row[1:] + shared + row[:1] for row in batch.rows]))
 
-    def insert_pair(self, parent: str, child: str, **params: Any) -> int | None:
+    def insert_pairs(self, pairs: Pairs) -> dict[str, int]:
+        parents, children = pairs.parents, pairs.children
+        ids, rows = {}, []
         with self.transaction():
-            for (parent_id,) in self.query(parent, **params):
-                self.defer(f"WITH parent (id) AS (SELECT :parent_id) {child}", parent_id=parent_id, **params)
-                return int(parent_id)
-        return None
+            [(now,)] = self.query("SELECT NOW_US")
+            moments = children.table.moments if pairs.from_now else frozenset()
+            for parent, child in zip(parents.rows, children.rows, strict=True):
+                values = dict(zip(parents.attributes, parent, strict=True))
+                for (parent_id,) in self.query(_insert_new_sql(parents.table, parents.attributes), **values):
+                    ids[values[pairs.identity]] = parent_id
+                    named = zip(children.attributes, child, strict=True)
+                    shifted = (now + value if name in moments and value is not None else value for name, value in named)
+                    rows.append((*shifted, parent_id))
+            self.insert(Batch(children.table, (*children.attributes, pairs.link), rows))
+        return ids
 
-    def new_id(self, table: str) -> int:
+    def reserve_ids(self, table: Table, count: int) -> None:
+        """Asking costs no round trip."""
+
+    def new_ids(self, table: Table, count: int) -> list[int]:
         if table not in self._last_ids:
             # Not sqlite_sequence alone: flushing a test database resets it.
             [(self._last_ids[table],)] = self.query(
                 f"SELECT max(coalesce((SELECT max(id) FROM {table}), 0),"
                 " coalesce((SELECT seq FROM sqlite_sequence WHERE name = :table), 0))",
-                table=table,
+                table=table.name,
             )
-        self._last_ids[table] += 1
-        return self._last_ids[table]
+        first = self._last_ids[table] + 1
+        self._last_ids[table] += count
+        return list(range(first, first + count))
 
     def before_stamp(self) -> None:
         """The handler's transaction already holds the only lock there is."""
@@ -126,3 +139,23 @@ class SQLiteSession(Session):
     @classmethod
     def is_contention(cls, error: BaseException) -> bool:
         return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+
+    @classmethod
+    def is_refusal(cls, error: BaseException) -> bool:
+        return isinstance(error, IntegrityError | DataError)
+
+
+@lru_cache(maxsize=256)
+def _insert_sql(table: Table, attributes: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table} ({table.columns(attributes)}) VALUES ({', '.join(['%s'] * len(attributes))})"
+
+
+@lru_cache(maxsize=16)
+def _insert_new_sql(table: Table, attributes: tuple[str, ...]) -> str:
+    marks = ", ".join(f":{name}" for name in attributes)
+    return f"INSERT INTO {table} ({table.columns(attributes)}) VALUES ({marks}) ON CONFLICT DO NOTHING RETURNING id"
+
+
+@lru_cache(maxsize=256)
+def _update_sql(table: Table, attributes: tuple[str, ...]) -> str:
+    return f"UPDATE {table} SET {', '.join(f'{table.column(name)} = %s' for name in attributes)} WHERE id = %s"

@@ -6,7 +6,7 @@ It uses libpq's pipeline directly: psycopg's cursors would cost more than the en
 import json
 import selectors
 import struct
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
 import psycopg
@@ -14,28 +14,24 @@ from psycopg.adapt import Transformer
 from psycopg.pq import DiagnosticField, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from django_queuety.db.session import FLAG, MEMBERSHIP, PARAMETER, Row, Statement
+from django_queuety.db.dialect import Dialect, translate
+from django_queuety.db.session import Statement
+from django_queuety.db.table import Row
 
-_NOW_US = "CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)"
+PSYCOPG = Dialect(
+    parameter="%({name})s",
+    members="= ANY({0})",
+    flag="{0}",
+    clock="CAST(date_part('epoch', statement_timestamp()) * 1000000 AS bigint)",
+    lock="{0}",
+)
+LIBPQ = replace(PSYCOPG, parameter="${number}", percent="%")
+
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither costs a system call to set up.
 _TEXT_OID = 25
 _array_header = struct.Struct("!5i").pack  # Dimensions, has nulls, element type, length, lower bound.
 _length = struct.Struct("!i").pack
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-@lru_cache(maxsize=256)
-def translate(sql: str) -> str:
-    """The engine's SQL as PostgreSQL's, with `%(name)s` parameters."""
-    sql = FLAG.sub(r"\1", sql)
-    return PARAMETER.sub(r"%(\1)s", MEMBERSHIP.sub(r" = ANY(\1)", sql)).replace("NOW_US", _NOW_US)
-
-
-@lru_cache(maxsize=256)
-def numbered(sql: str) -> tuple[bytes, tuple[str, ...]]:
-    """The same with `$1` parameters, and their names."""
-    names = tuple(dict.fromkeys(PARAMETER.findall(sql)))
-    return (translate(sql) % {name: f"${number}" for number, name in enumerate(names, 1)}).encode(), names
 
 
 def to_parameter(value: Any) -> Any:
@@ -87,21 +83,25 @@ class Wire:
         return [found.extra.decode() for found in iter(pgconn.notifies, None) if found.be_pid != pgconn.backend_pid]
 
     def send(self, statements: list[Statement]) -> list[Row]:
-        """Returns the last statement's rows. After an error, the rest are not run."""
-        if not self.connection.autocommit and self.is_idle:
-            statements = [("BEGIN", {}), *statements]
+        """Run the statements, and return the last one's rows."""
+        return self.send_all(statements)[-1]
+
+    def send_all(self, statements: list[Statement]) -> list[list[Row]]:
+        """Run the statements, and return the rows of each. After an error, the rest are not run."""
+        opening: list[Statement] = [("BEGIN", {})] if not self.connection.autocommit and self.is_idle else []
         try:
-            results = self._exchange(statements)
+            results = self._exchange(opening + statements)
         except BaseException:
             self.connection.close()  # Nobody could make sense of a half-read pipeline.
             raise
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
                 raise _error(result)
-        if not results[-1].ntuples:
-            return []
-        self._loader.set_pgresult(results[-1])
-        rows = self._loader.load_rows(0, results[-1].ntuples, tuple)
+        return [self._load(result) if result.ntuples else [] for result in results[len(opening) :]]
+
+    def _load(self, result: PGresult) -> list[Row]:
+        self._loader.set_pgresult(result)
+        rows = self._loader.load_rows(0, result.ntuples, tuple)
         self._loader.set_pgresult(None)
         return rows
 
@@ -113,17 +113,17 @@ class Wire:
         prepares = self.direct and self.connection.prepare_threshold is None
         handles: dict[str, bytes] = {}
         for sql, params in statements:
-            text, names = numbered(sql)
+            text, names = translate(sql, LIBPQ)
             values, formats = _bind([params[name] for name in names])
             if prepares and names:
                 handle = self._prepared.get(sql) or handles.get(sql)
                 if handle is None:
                     handle = handles[sql] = f"queuety_{len(self._prepared) + len(handles)}".encode()
-                    pgconn.send_prepare(handle, text)
+                    pgconn.send_prepare(handle, text.encode())
                     commands.append(sql)
                 pgconn.send_query_prepared(handle, values, formats)
             else:
-                pgconn.send_query_params(text, values, None, formats)
+                pgconn.send_query_params(text.encode(), values, None, formats)
             commands.append(None)
         pgconn.pipeline_sync()
         while pgconn.flush():
@@ -131,9 +131,11 @@ class Wire:
 
         results = []
         for prepared in commands:
-            results.append(result := self._next_result())
+            result = self._next_result()
             if prepared and result.status == ExecStatus.COMMAND_OK:
                 self._prepared[prepared] = handles[prepared]
+            else:
+                results.append(result)
         self._next_result()  # The pipeline's end.
         pgconn.exit_pipeline_mode()
         return results

@@ -4,6 +4,8 @@ from django_queuety.api import cancel_workflow, pause_workflow, resume_workflow,
 from django_queuety.builder import WorkflowBuilder, workflow
 from django_queuety.codec import register_type
 from django_queuety.context import current_job
+from django_queuety.definition.handlers import FailureHandler, ItemHandler, Reducer, StepHandler
+from django_queuety.definition.options import ForEachOptions, ParallelOptions, StepOptions
 from django_queuety.exceptions import (
     DefinitionError,
     InvalidTransition,
@@ -12,8 +14,6 @@ from django_queuety.exceptions import (
     RetryAfter,
     SerializationError,
 )
-from django_queuety.handlers import FailureHandler, ItemHandler, Reducer, StepHandler
-from django_queuety.options import ForEachOptions, ParallelOptions, StepOptions
 from django_queuety.vocabulary import ForEachMode
 
 __all__ = [

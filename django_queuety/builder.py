@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from asgiref.sync import sync_to_async
 
-from django_queuety import api, definition
-from django_queuety.definition import Document
-from django_queuety.exceptions import DefinitionError
-from django_queuety.handler_paths import check_leads_to
-from django_queuety.handlers import (
+from django_queuety import api, plans
+from django_queuety.definition.handler_paths import check_leads_to
+from django_queuety.definition.handlers import (
     Aggregate,
     FailureHandler,
     Handler,
@@ -23,7 +21,7 @@ from django_queuety.handlers import (
     Update,
     examine,
 )
-from django_queuety.options import (
+from django_queuety.definition.options import (
     Duration,
     ForEachOptions,
     Layer,
@@ -34,7 +32,16 @@ from django_queuety.options import (
     label,
     whole_number,
 )
-from django_queuety.vocabulary import ForEachMode, StepKind
+from django_queuety.definition.plan import NEXT_STEP
+from django_queuety.exceptions import DefinitionError
+from django_queuety.kinds import Kind
+from django_queuety.kinds.for_each import FOR_EACH
+from django_queuety.kinds.on_failure import ON_FAILURE
+from django_queuety.kinds.parallel import PARALLEL
+from django_queuety.kinds.reducer import REDUCER
+from django_queuety.kinds.then import THEN
+from django_queuety.plans import Document
+from django_queuety.vocabulary import ForEachMode
 
 if TYPE_CHECKING:
     from django_queuety.models import Workflow
@@ -65,13 +72,13 @@ class WorkflowBuilder:
 
     def then(self, handler: _Step, name: str | None = None, **options: Unpack[StepOptions]) -> Self:
         """Add one job. The dict that it returns is merged into the state."""
-        return self._add(StepKind.THEN, [handler], name, options)
+        return self._add(THEN, [handler], name, options)
 
     def parallel(self, handlers: Sequence[_Step], name: str | None = None, **options: Unpack[ParallelOptions]) -> Self:
         """Add one job for each handler. All must succeed, and their outputs merge in this order."""
         if not isinstance(handlers, list | tuple) or not handlers:
             raise DefinitionError("parallel() takes a list of one or more handlers.")
-        return self._add(StepKind.PARALLEL, handlers, name, options)
+        return self._add(PARALLEL, handlers, name, options)
 
     def for_each(
         self,
@@ -96,16 +103,17 @@ class WorkflowBuilder:
             quorum = checked("With mode QUORUM, quorum", whole_number(1), quorum)
         elif quorum is not None:
             raise DefinitionError(f"quorum needs mode=ForEachMode.QUORUM, not {str(mode)!r}.")
-        if result_key == definition.NEXT_STEP:
+        if result_key == NEXT_STEP:
             raise DefinitionError(f"result_key cannot be {result_key!r}, which is never stored.")
+        name = self._name_for(name, examine(handler_class, FOR_EACH.signature).name)
         return self._add(
-            StepKind.FOR_EACH,
+            FOR_EACH,
             [handler_class],
             name,
             options,
             reducer_class,
             items_key=checked("items_key", label, items_key),
-            result_key=None if result_key is None else checked("result_key", label, result_key),
+            result_key=f"{name}_results" if result_key is None else checked("result_key", label, result_key),
             mode=str(mode),
             quorum=quorum,
         )
@@ -116,9 +124,9 @@ class WorkflowBuilder:
         """Set the job that runs each time the run fails, once no branch is still running."""
         if self._on_failure:
             raise DefinitionError(f"Workflow {self.name!r} already has an on_failure handler.")
-        found = examine(handler, StepKind.ON_FAILURE)
-        step = _describe(StepKind.ON_FAILURE, [found], "on_failure", options)
-        definition.resolve(step, {})
+        found = examine(handler, ON_FAILURE.signature)
+        step = _describe(ON_FAILURE, [found], "on_failure", options)
+        plans.resolve(step, {})
         return replace(self, _on_failure=step, _handlers=(*self._handlers, found))
 
     def dispatch(
@@ -147,30 +155,30 @@ class WorkflowBuilder:
 
     def _add(
         self,
-        kind: StepKind,
+        kind: Kind,
         targets: Sequence[Any],
         name: str | None,
         given: Mapping[str, object],
         reducer: Any = None,
-        **fields: object,
+        **settings: object,
     ) -> Self:
-        found = [examine(target, kind) for target in targets]
-        step = _describe(kind, found, self._name_for(name, found[0]), given) | fields
-        if kind == StepKind.FOR_EACH:
-            step["result_key"] = step["result_key"] or f"{step['name']}_results"
+        """Add a step with these handlers and options. `settings` are JSON data, and become its `plan.settings`."""
+        found = [examine(target, kind.signature) for target in targets]
+        name = self._name_for(name, found[0].name if found else kind.name)
+        step = _describe(kind, found, name, given) | settings
         if reducer is not None:
-            found.append(examine(reducer, StepKind.REDUCER))
+            found.append(examine(reducer, REDUCER.signature))
             step["reducer"] = _entry(found[-1])
-        definition.resolve(step, {})
+        plans.resolve(step, {})
         return replace(self, _steps=(*self._steps, step), _handlers=(*self._handlers, *found))
 
-    def _name_for(self, name: str | None, handler: Handler) -> str:
+    def _name_for(self, name: str | None, default: str) -> str:
         taken = {step["name"] for step in self._steps}
         if name is not None:
             if checked("A step's name", label, name) in taken:
                 raise DefinitionError(f"Workflow {self.name!r} already has a step named {name!r}.")
             return label(name)
-        base = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", handler.name).lower()[:190]
+        base = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", default).lower()[:190]
         name, repeat = base, 1
         while name in taken:
             repeat += 1
@@ -189,10 +197,10 @@ class WorkflowBuilder:
         for handler in self._handlers:
             check_leads_to(handler.path, handler.target)
         document = copy.deepcopy({"options": self._options, "steps": self._steps, "on_failure": self._on_failure})
-        for entry, _ in definition.handler_entries(document):
+        for entry, _ in plans.handler_entries(document):
             entry["config"] = configs[entry["path"]]
-        text = definition.dump(document)
-        definition.load_plan(text)
+        text = plans.dump(document)
+        plans.load_plan(text)
         self._last[:] = [(configs, text)]
         return text
 
@@ -201,6 +209,6 @@ def _entry(handler: Handler) -> Document:
     return {"path": handler.path, "is_async": handler.is_async, "config": {}}
 
 
-def _describe(kind: StepKind, found: list[Handler], name: str, given: Mapping[str, object]) -> Document:
+def _describe(kind: Kind, found: list[Handler], name: str, given: Mapping[str, object]) -> Document:
     layer = clean(given, f"Step {name!r}")
-    return {"name": name, "kind": kind.value, "options": layer, "handlers": [_entry(handler) for handler in found]}
+    return {"name": name, "kind": kind.name, "options": layer, "handlers": [_entry(handler) for handler in found]}

@@ -2,10 +2,12 @@
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 
 from django_queuety.vocabulary import StepStatus
 
 
+@lru_cache(maxsize=256)
 def tolerated(max_failures: int | str, total: int) -> int:
     if isinstance(max_failures, int):
         return max_failures
@@ -29,6 +31,6 @@ def verdict(
     return True if ended else None
 
 
-def can_retry(status: str, failed: int, total: int, needed: int | None) -> bool:
-    """Whether running a step's failed branches again could make it succeed."""
-    return status == StepStatus.FAILED and failed > 0 and total >= (needed or 0)
+def can_retry(status: str, total: int, needed: int | None) -> bool:
+    """Whether going on with a step could make it succeed. It could not if it has too few branches."""
+    return status == StepStatus.FAILED and total >= (needed or 1)

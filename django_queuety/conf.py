@@ -11,8 +11,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
+from django_queuety import job_ids
 from django_queuety.units import to_seconds
-from django_queuety.vocabulary import JOB_STRIDE
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ KEYS = tuple(field.name for field in fields(Settings))
 
 # What ids, a PostgreSQL statement and Python's recursion limit can hold.
 _CEILINGS = {
-    "MAX_ITEMS": JOB_STRIDE,
+    "MAX_ITEMS": job_ids.STRIDE,
     "MAX_VALUE_BYTES": 256 * 1024 * 1024,
     "MAX_DEPTH": 200,
     "MAX_TRANSITIONS": 500_000_000,

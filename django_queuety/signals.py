@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.apps import apps
 from django.dispatch import Signal
 
 from django_queuety import compat
-from django_queuety.options import class_path
+from django_queuety.text import class_path
 
 __all__ = ["for_each_settled", "workflow_cancelled", "workflow_completed", "workflow_failed"]
 
@@ -17,11 +16,11 @@ class DurableSignal(Signal):
         super().__init__()
         self.name = name
 
-    def named_receivers(self) -> list[tuple[str, Callable[..., Any]]]:
+    def named_receivers(self, sender: type) -> list[tuple[str, Callable[..., Any]]]:
         """Each receiver, under a name that is the same in every process. Names may repeat."""
         if not self.receivers:
             return []
-        receivers = compat.live_receivers(self, apps.get_model("django_queuety", "Workflow"))
+        receivers = compat.live_receivers(self, sender)
         return [(_name(receiver), receiver) for receiver in receivers]
 
 

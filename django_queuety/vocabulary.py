@@ -5,10 +5,6 @@ from enum import StrEnum
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
-# A job's id is `step id * JOB_STRIDE + index`. So the primary key alone keeps each index unique,
-# a step's jobs are one range of it, and the engine never has to ask the database for a job's id.
-JOB_STRIDE = 100_000_000
-
 
 class ForEachMode(StrEnum):
     """When a fan-out has succeeded."""
@@ -28,6 +24,13 @@ class RunStatus(TextChoices):
 
 LIVE = (RunStatus.RUNNING.value, RunStatus.PAUSED.value)
 
+# The statuses that each operation accepts.
+RETRYABLE = (RunStatus.FAILED.value,)
+CANCELLABLE = (*LIVE, RunStatus.FAILED.value)
+PAUSABLE = (RunStatus.RUNNING.value,)
+RESUMABLE = (RunStatus.PAUSED.value,)
+DELETABLE = tuple(status for status in RunStatus.values if status not in LIVE)
+
 
 class StepStatus(TextChoices):
     RUNNING = "running", _("running")
@@ -45,19 +48,19 @@ class JobStatus(TextChoices):
     CANCELLED = "cancelled", _("cancelled")
 
 
-class StepKind(TextChoices):
-    THEN = "then", "then"
-    PARALLEL = "parallel", "parallel"
-    FOR_EACH = "for_each", "for_each"
-    REDUCER = "reducer", _("reducer")
-    ON_FAILURE = "on_failure", "on_failure"
-    SIGNAL = "signal", _("signal")
+class Wait(StrEnum):
+    """Why a running step starts no job now. A step that is ready, or has no job left to start, has none."""
+
+    PAUSED = "paused"
+    CLEANUP = "cleanup"  # The run was retried, and its `on_failure` job has yet to end.
+    DELAY = "delayed"
+    BACKOFF = "backoff"
+    CONCURRENCY = "concurrency"
+    TURN = "turn"  # It is in the line at a gate.
 
 
-# The steps that a user declared. The other kinds are rows too, so that all work takes one path.
-VISITS = (StepKind.THEN.value, StepKind.PARALLEL.value, StepKind.FOR_EACH.value)
-# Steps that run beside the run's current step, whatever the run's status.
-ASIDES = (StepKind.ON_FAILURE.value, StepKind.SIGNAL.value)
+# The waits that come from the run. They also stop the jobs that a worker has claimed and not started.
+HELD = (Wait.PAUSED.value, Wait.CLEANUP.value)
 
 
 class Pool(StrEnum):

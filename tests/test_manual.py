@@ -13,7 +13,7 @@ import pytest
 
 import django_queuety
 from django_queuety import conf, signals
-from django_queuety.options import Options
+from django_queuety.definition.options import Options
 from django_queuety.testing import drain
 from django_queuety.worker.config import WorkerConfig
 from tests.support import docs

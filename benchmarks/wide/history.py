@@ -8,8 +8,8 @@ from benchmarks.measure import check
 from benchmarks.site import flows
 from benchmarks.wide import handlers
 from benchmarks.wide.probes import warm_workers
+from django_queuety.job_ids import STRIDE
 from django_queuety.models import Attempt, Job, Step, Workflow
-from django_queuety.vocabulary import JOB_STRIDE
 
 
 def _last_id(model: type[Model]) -> int:
@@ -18,7 +18,7 @@ def _last_id(model: type[Model]) -> int:
 
 def _copy_rows(copies: int) -> None:
     runs, steps = _last_id(Workflow), _last_id(Step)
-    jobs = steps * JOB_STRIDE
+    jobs = steps * STRIDE
     shifts: dict[type[Model], dict[str, int]] = {
         Workflow: {"id": runs},
         Step: {"id": steps, "workflow_id": runs},

@@ -6,16 +6,17 @@ from typing import Any
 
 from django.utils.translation import gettext as _
 
+from django_queuety import kinds
 from django_queuety.admin import marks
 from django_queuety.admin.viewer import Viewer
+from django_queuety.definition.options import Options
 from django_queuety.models import Job, Step
-from django_queuety.options import Options
 from django_queuety.reports import timeline, wording
 from django_queuety.reports.failures import FailureGroup, next_retry
 from django_queuety.reports.steps import StepSummary, is_race
-from django_queuety.reports.timeline import Lane
+from django_queuety.reports.timeline import BranchTimes
 from django_queuety.text import storable
-from django_queuety.vocabulary import ForEachMode, JobStatus, StepKind, StepStatus
+from django_queuety.vocabulary import ForEachMode, JobStatus, StepStatus
 
 Card = dict[str, Any]
 
@@ -28,23 +29,23 @@ _TIMES = ("backoff_base", "timeout", "deadline")
 
 def step_cards(viewer: Viewer, summaries: Sequence[StepSummary], now_us: int) -> list[Card]:
     narrow = [one.step for one in summaries if one.is_fan_out and one.step.total <= timeline.MOST_BRANCHES]
-    lanes = timeline.timelines(narrow[-_MOST_TIMELINES:], now_us, with_data=viewer.sees_data)
-    return [_card(viewer, summary, lanes.get(summary.step.pk, []), now_us) for summary in summaries]
+    branches = timeline.timelines(narrow[-_MOST_TIMELINES:], now_us, with_data=viewer.sees_data)
+    return [_card(viewer, summary, branches.get(summary.step.pk, []), now_us) for summary in summaries]
 
 
-def _card(viewer: Viewer, summary: StepSummary, lanes: list[Lane], now_us: int) -> Card:
+def _card(viewer: Viewer, summary: StepSummary, branches: list[BranchTimes], now_us: int) -> Card:
     step = summary.step
     card = {
         "id": str(step.pk),
         "visit": step.visit,
         "name": step.name,
         "kind": step.get_kind_display(),
-        "follows": step.kind in (StepKind.REDUCER, StepKind.ON_FAILURE, StepKind.SIGNAL),
+        "follows": kinds.named(step.kind).role is not kinds.Role.VISIT,
         "status": step.status,
         "badge": marks.badge(step.status, step.get_status_display()),
         "url": viewer.page(Step, step.pk),
         "jobs_url": viewer.jobs(step=step.pk) if step.total != 1 else "",
-        "job_url": viewer.page(Job, step.job_ids[0]) if step.total == 1 and step.expanded else "",
+        "job_url": viewer.page(Job, step.job_id(0)) if step.total == 1 and step.expanded else "",
         "handlers": [handler.path for handler in summary.plan.handlers[:10] if handler.path],
         "elapsed": wording.duration(summary.elapsed_us),
         "options": _options(summary),
@@ -64,7 +65,7 @@ def _card(viewer: Viewer, summary: StepSummary, lanes: list[Lane], now_us: int) 
             "winner": summary.winner,
             "is_race": is_race(step),
             "winner_url": summary.winner and viewer.page(Job, summary.winner.job_id),
-            "timeline": _timeline(viewer, summary, lanes),
+            "timeline": _timeline(viewer, summary, branches),
         }
     return card
 
@@ -107,8 +108,8 @@ def _figures(summary: StepSummary, now_us: int) -> list[tuple[str, str]]:
     return figures
 
 
-def _timeline(viewer: Viewer, summary: StepSummary, lanes: list[Lane]) -> Card | None:
-    spans = [span for lane in lanes for span in lane.spans]
+def _timeline(viewer: Viewer, summary: StepSummary, branches: list[BranchTimes]) -> Card | None:
+    spans = [span for branch in branches for span in branch.spans]
     if not spans:
         return None
     start = min(span.start_us for span in spans)
@@ -119,17 +120,17 @@ def _timeline(viewer: Viewer, summary: StepSummary, lanes: list[Lane]) -> Card |
         left = min(100 * (span.start_us - start) / length, 100 - width)
         return span.status, f"{left:.2f}", f"{width:.2f}", wording.duration(span.end_us - span.start_us)
 
-    is_parallel = summary.step.kind == StepKind.PARALLEL
+    has_items = summary.plan.kind.has_items
     rows = [
         {
-            "index": str(lane.index),
-            "url": viewer.page(Job, lane.job_id),
-            "label": summary.plan.handler(lane.index).path if is_parallel else lane.item and lane.item.line,
-            "status": JobStatus(lane.status),
-            "won": is_race(summary.step) and lane.index == summary.step.winner_index,
-            "shapes": [shape(span) for span in lane.spans],
+            "index": str(branch.index),
+            "url": viewer.page(Job, branch.job_id),
+            "label": branch.item and branch.item.line if has_items else summary.plan.handler(branch.index).path,
+            "status": JobStatus(branch.status),
+            "won": is_race(summary.step) and branch.index == summary.step.winner_index,
+            "shapes": [shape(span) for span in branch.spans],
         }
-        for lane in lanes
+        for branch in branches
     ]
     return {"rows": rows, "length": wording.duration(length)}
 

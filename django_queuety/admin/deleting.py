@@ -12,9 +12,9 @@ from django_queuety import db
 from django_queuety.admin import staleness
 from django_queuety.admin.base import Context, ReadOnlyAdmin
 from django_queuety.admin.bulk import Bulk, run_bulk
-from django_queuety.engine.prune import delete_runs
 from django_queuety.models import Workflow
-from django_queuety.vocabulary import LIVE, RunStatus
+from django_queuety.store.prune import delete_runs
+from django_queuety.vocabulary import DELETABLE
 
 _WARNING = _("State, steps, jobs, results and errors are deleted for good, with any rows that cascade from them.")
 
@@ -49,9 +49,8 @@ class DeletingAdmin(ReadOnlyAdmin[Workflow]):
 
     @admin.action(description=_("Delete selected workflow runs"), permissions=["delete"])
     def delete_selected(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> HttpResponse | None:
-        ended = set(RunStatus.values) - set(LIVE)
         title, done = str(_("Delete workflow runs")), str(_("Runs deleted: %s."))
-        bulk = Bulk(title, str(_WARNING), done, ended, lambda runs: self._delete(request, runs))
+        bulk = Bulk(title, str(_WARNING), done, DELETABLE, lambda runs: self._delete(request, runs))
         return run_bulk(self, request, queryset, bulk)
 
     def _delete(self, request: HttpRequest, runs: list[Workflow]) -> dict[int, str]:

@@ -8,11 +8,13 @@ from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
+from django_queuety import job_ids, kinds
 from django_queuety.admin.listing import parse_id
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.failures import failure_groups
 from django_queuety.reports.runs import workflow_names
-from django_queuety.vocabulary import JOB_STRIDE, JobStatus, RunStatus, StepKind, StepStatus
+from django_queuety.reports.steps import shown_steps
+from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus
 
 Choices = list[tuple[Any, Any]]
 
@@ -80,7 +82,7 @@ class JobRunFilter(StepRunFilter):
         ids = list(Step.every.filter(workflow=int(value)).values_list("pk", flat=True)[: _MOST_STEPS + 1])
         if not 0 < len(ids) <= _MOST_STEPS:
             return joined
-        return Q(step__in=ids, id__gte=min(ids) * JOB_STRIDE, id__lt=(max(ids) + 1) * JOB_STRIDE)
+        return Q(step__in=ids, id__gte=job_ids.first_of(min(ids)), id__lte=job_ids.last_of(max(ids)))
 
 
 class JobStepFilter(_IdFilter):
@@ -91,10 +93,9 @@ class JobStepFilter(_IdFilter):
         """The latest steps of the chosen run, or of the chosen step's."""
         chosen = chosen_step(request)
         run_id = chosen.workflow_id if chosen else parse_id(request.GET.get("run"))
-        rows = Step.every.filter(workflow=run_id or 0).exclude(kind=StepKind.SIGNAL).order_by("-number")
+        rows = shown_steps().filter(workflow=run_id or 0).order_by("-number")
         steps = sorted({*rows[:_MOST_CHOICES], *filter(None, [chosen])}, key=lambda step: step.number)
-        labels = [_("%s (reducer)") % step.name if step.kind == StepKind.REDUCER else step.name for step in steps]
-        return [(step.pk, f"{step.visit}. {label}") for step, label in zip(steps, labels, strict=True)]
+        return [(step.pk, f"{step.visit}. {kinds.named(step.kind).title(step)}") for step in steps]
 
     def condition(self, value: str) -> Q:
         first, last = Step(pk=parse_id(value) or 0).job_ids

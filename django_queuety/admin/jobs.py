@@ -12,6 +12,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
+from django_queuety import kinds
 from django_queuety.admin import marks
 from django_queuety.admin.base import Context, RunPartAdmin
 from django_queuety.admin.filters import CauseFilter, JobRunFilter, JobStatusFilter, JobStepFilter, chosen_step
@@ -20,10 +21,10 @@ from django_queuety.admin.search import search_jobs
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Attempt, Job, Step, Worker, Workflow
 from django_queuety.reports import previews, wording
-from django_queuety.reports.reasons import plan_of
 from django_queuety.reports.runs import light_runs
+from django_queuety.reports.steps import branch_previews
 from django_queuety.reports.workers import now_us
-from django_queuety.vocabulary import JobStatus, StepKind
+from django_queuety.vocabulary import JobStatus
 
 _VALUE_SHOWN = 12_000
 _ATTEMPTS_SHOWN = 8  # Each may have a long traceback.
@@ -135,7 +136,7 @@ class JobAdmin(RunPartAdmin[Job]):
         if step is None:
             raise Workflow.DoesNotExist
         job.step, run = step, light_runs().get(pk=step.workflow_id)
-        handler = plan_of(run, step).handler(job.index)
+        handler = run.plan_of(step).handler(job.index)
         item, output = _values(viewer, [job], _VALUE_SHOWN).get(job.pk, (None, None))
         attempts = Paginator(job.attempts.order_by("-id"), _ATTEMPTS_SHOWN).get_page(viewer.request.GET.get("attempts"))
         worker = Worker.objects.filter(pk=job.worker_id or 0).first()
@@ -165,19 +166,17 @@ class JobAdmin(RunPartAdmin[Job]):
 
 
 def _name(job: Job) -> str:
-    return _("%s (reducer)") % job.step.name if job.step.kind == StepKind.REDUCER else str(job)
+    kind = kinds.named(job.step.kind)
+    return kind.title(job.step) if kind.role is kinds.Role.SEQUEL else str(job)
 
 
 def _values(viewer: Viewer, jobs: list[Job], limit: int) -> dict[int, tuple[Any, Any]]:
     """By id, previews of the item and the output, where there is one and the viewer may see it."""
-    kinds = {job.pk: job.step.kind for job in jobs if viewer.sees_data}
+    steps = {job.pk: job.step for job in jobs if viewer.sees_data}
     columns = (previews.head(column, limit) for column in ("stored_item", "stored_output"))
     return {
-        pk: (
-            previews.preview(item, limit) if kinds[pk] in (StepKind.FOR_EACH, StepKind.SIGNAL) else None,
-            previews.output_preview(output, limit, is_state=kinds[pk] != StepKind.FOR_EACH) if output else None,
-        )
-        for pk, item, output in Job.objects.filter(pk__in=kinds).values_list("pk", *columns)
+        pk: branch_previews(steps[pk], item, output or None, limit)
+        for pk, item, output in Job.objects.filter(pk__in=steps).values_list("pk", *columns)
     }
 
 

@@ -22,7 +22,7 @@ from django_queuety.models import Workflow
 from django_queuety.reports.retries import RetryPreview, retry_preview
 from django_queuety.reports.runs import light_runs
 from django_queuety.reports.steps import current_steps
-from django_queuety.vocabulary import LIVE, RunStatus
+from django_queuety.vocabulary import CANCELLABLE, PAUSABLE, RESUMABLE, RETRYABLE
 
 _PERMISSION = "django_queuety.operate_workflow"
 
@@ -48,7 +48,7 @@ class Operation:
 
 RETRY = Operation(
     api.retry_workflow,
-    (RunStatus.FAILED.value,),
+    RETRYABLE,
     _("Retry workflow"),
     _("Only failed and missing jobs run, each with a fresh budget of attempts. Deploy any fix first."),
     _("Retried."),
@@ -56,7 +56,7 @@ RETRY = Operation(
 )
 CANCEL = Operation(
     api.cancel_workflow,
-    (*LIVE, RunStatus.FAILED.value),
+    CANCELLABLE,
     _("Cancel workflow"),
     _("Running jobs are told to stop, and no more start. A cancelled run cannot be retried or resumed."),
     _("Cancelled."),
@@ -64,7 +64,7 @@ CANCEL = Operation(
 )
 PAUSE = Operation(
     api.pause_workflow,
-    (RunStatus.RUNNING.value,),
+    PAUSABLE,
     _("Pause workflow"),
     _("Running jobs finish and are recorded. No more start until the run is resumed. A deadline runs on meanwhile."),
     _("Paused."),
@@ -72,7 +72,7 @@ PAUSE = Operation(
 )
 RESUME = Operation(
     api.resume_workflow,
-    (RunStatus.PAUSED.value,),
+    RESUMABLE,
     _("Resume workflow"),
     _("Its waiting jobs start again."),
     _("Resumed."),

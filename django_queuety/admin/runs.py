@@ -18,6 +18,7 @@ from django_queuety.admin.filters import NameFilter
 from django_queuety.admin.listing import parse_label
 from django_queuety.admin.operations import OperationsAdmin
 from django_queuety.admin.viewer import Viewer
+from django_queuety.kinds import Role
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import wording
 from django_queuety.reports.failures import cause_counts
@@ -29,7 +30,7 @@ from django_queuety.reports.runs import RunReport, light_runs, run_report, workf
 from django_queuety.reports.steps import FAN_OUTS, current_steps, is_race, latest_fan_outs
 from django_queuety.reports.workers import live_fleet
 from django_queuety.units import to_us
-from django_queuety.vocabulary import VISITS, JobStatus, RunStatus, StepStatus
+from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus
 
 _MOST_NAMES = 500
 
@@ -91,7 +92,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
             return ""
         lines = marks.outcomes(run.viewer, step)
         if step.winner_index is not None:
-            winner = run.viewer.page(Job, step.job_ids[0] + step.winner_index)
+            winner = run.viewer.page(Job, step.job_id(step.winner_index))
             lines.append(marks.link(winner, _("winner #%s") % step.winner_index))
             if not is_race(step):
                 lines.append(str(_("(first success)")))
@@ -108,7 +109,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         report, way = run_report(run, with_data=viewer.sees_data), route(run)
         steps = cards.step_cards(viewer, report.steps, report.now_us)
         for card, summary in zip(steps, report.steps, strict=True):
-            card["jumped_from"] = summary.step.kind in VISITS and way.arrivals.get(summary.step.visit)
+            card["jumped_from"] = summary.plan.kind.role is Role.VISIT and way.arrivals.get(summary.step.visit)
             if summary is report.current:
                 card["reason"] = None  # It heads the page.
         causes = sum(len(cause_counts(summary.step)) for summary in report.steps)
@@ -158,7 +159,7 @@ def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
     if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
         values = {"done": wording.number(ended(step)), "total": wording.number(step.total)}
         return marks.branch_counts(step), _("%(done)s of %(total)s branches ended") % values
-    total = len(run.plan.steps)
+    total = max(len(run.plan.steps), step.position + 1)  # A definition that cannot be read has no steps.
     done = total if run.status == RunStatus.COMPLETED else step.position
     counts = {JobStatus.SUCCEEDED: done, JobStatus.FAILED: int(run.status == RunStatus.FAILED)}
     counts[JobStatus.PENDING] = total - sum(counts.values())
@@ -177,7 +178,7 @@ def _facts(run: Workflow) -> list[tuple[Any, Any]]:
 
 def _stops(report: RunReport, way: Route) -> list[Context]:
     """Each step of the definition, with the status to draw it in."""
-    cards_at = {one.step.position: one.step.pk for one in report.steps if one.step.kind in VISITS}
+    cards_at = {one.step.position: one.step.pk for one in report.steps if one.plan.kind.role is Role.VISIT}
     run, stops = report.run, []
     for stop in way.stops:
         if stop.is_current:

@@ -29,7 +29,7 @@ def search_jobs(
     if index is not None and step is None:
         matches |= Q(index=index)
     elif index is not None and step and after is None and index < step.total:
-        direct = [step.job_ids[0] + index]
+        direct = [step.job_id(index)]
     if step and not by_item:
         return Found(direct, None)
 

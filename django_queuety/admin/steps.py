@@ -9,6 +9,7 @@ from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
+from django_queuety import kinds
 from django_queuety.admin import cards, marks
 from django_queuety.admin.base import Context, RunPartAdmin
 from django_queuety.admin.filters import StepFailuresFilter, StepRunFilter
@@ -21,7 +22,7 @@ from django_queuety.reports.pace import elapsed_us
 from django_queuety.reports.runs import light_runs
 from django_queuety.reports.steps import summarise
 from django_queuety.reports.workers import live_fleet, now_us
-from django_queuety.vocabulary import StepKind, StepStatus
+from django_queuety.vocabulary import StepStatus
 
 
 class StepAdmin(RunPartAdmin[Step]):
@@ -58,7 +59,7 @@ class StepAdmin(RunPartAdmin[Step]):
 
     @admin.display(description=_("step"))
     def step(self, step: Step) -> str:
-        kind = f"{step.kind} · {step.mode}" if step.kind == StepKind.FOR_EACH else step.get_kind_display()
+        kind = " · ".join(filter(None, [step.get_kind_display(), kinds.named(step.kind).variant(step)]))
         return format_html("{}.&nbsp;{}<small>{}</small>", step.visit, step.name, kind)
 
     @admin.display(description=_("run"))

@@ -11,9 +11,9 @@ from django_queuety.admin import marks
 from django_queuety.admin.base import Context, ReadOnlyAdmin
 from django_queuety.admin.listing import BoundedChangeList
 from django_queuety.admin.viewer import Viewer
-from django_queuety.models import Step, Worker, Workflow
+from django_queuety.models import Job, Step, Worker, Workflow
 from django_queuety.reports import wording
-from django_queuety.reports.workers import held_steps, now_us
+from django_queuety.reports.workers import describe_blocker, held_steps, now_us
 
 
 class WorkerAdmin(ReadOnlyAdmin[Worker]):
@@ -39,6 +39,10 @@ class WorkerAdmin(ReadOnlyAdmin[Worker]):
     def condition(self, worker: Any) -> str:
         if worker.expires_us <= worker.now_us:
             return marks.badge("failed", _("silent"))
+        if worker.trouble:
+            return marks.badge("failed", _("cannot record"))
+        if worker.blockers:
+            return marks.badge("paused", _("blocked by a job"))
         return marks.badge("paused", _("stopping")) if worker.stopping else marks.badge("succeeded", _("live"))
 
     @admin.display(description=_("queues"))
@@ -65,12 +69,18 @@ class WorkerAdmin(ReadOnlyAdmin[Worker]):
     def page_context(self, viewer: Viewer, obj: Worker) -> Context:
         self.prepare_rows(viewer, [obj])
         columns = [getattr(self, name) for name in ("served_queues", "load", "capacity", "heartbeat", "uptime")]
-        held = held_steps(obj) if viewer.request.user.has_perm("django_queuety.view_workflow") else []
+        sees_runs = viewer.request.user.has_perm("django_queuety.view_workflow")
+        held = held_steps(obj) if sees_runs else []
         return {
             "title": str(obj),
             "live": True,
             "badge": self.condition(obj),
             "facts": [(column.short_description, column(obj)) for column in columns],
+            "trouble": obj.trouble if viewer.sees_data else "",
+            "blockers": [
+                marks.link(viewer.page(Job, blocker.job_id), describe_blocker(blocker))
+                for blocker in (obj.blockers if sees_runs else [])
+            ],
             "held": [
                 (
                     marks.link(viewer.page(Workflow, step.workflow_id), step.workflow),

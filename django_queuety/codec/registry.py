@@ -7,8 +7,9 @@ from decimal import Decimal
 from typing import Any, TypeVar
 from uuid import UUID
 
+from django_queuety.definition.options import checked, label
 from django_queuety.exceptions import DefinitionError
-from django_queuety.options import checked, class_path, label
+from django_queuety.text import class_path
 
 _T = TypeVar("_T")
 

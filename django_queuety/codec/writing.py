@@ -32,7 +32,7 @@ from django_queuety import conf
 from django_queuety.codec import registry
 from django_queuety.codec.reading import decode
 from django_queuety.exceptions import SerializationError
-from django_queuety.options import class_path
+from django_queuety.text import class_path
 
 _INT_BOUND = 10**4300
 _SHORT_INTS = 1_100_000  # All other integers take 8 bytes or more in a list.

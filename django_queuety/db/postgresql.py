@@ -203,7 +203,7 @@ class PostgreSQLSession(Session):
             return self._wire().notifications()
 
     def end_transactions(self, worker: int) -> None:
-        self.defer(
+        self.query(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE right(application_name, length(:tag)) = :tag"
             " AND xact_start IS NOT NULL AND usename = session_user AND pid <> pg_backend_pid()",
             tag=_tag(worker),

@@ -168,7 +168,7 @@ class Session(ABC):
 
     @abstractmethod
     def end_transactions(self, worker: int) -> None:
-        """Defer rolling back whatever that worker's connections have open, where the database can."""
+        """Roll back whatever that worker's connections have open, where the database can."""
 
     @abstractmethod
     def label(self, worker: int) -> None:

@@ -7,7 +7,7 @@ from django.db import models
 Row = tuple[Any, ...]
 
 
-class MomentField(models.BigIntegerField):  # type: ignore[type-arg]
+class MomentField(models.BigIntegerField):
     """A moment on the database's clock, in microseconds since 1970."""
 
     def deconstruct(self) -> Any:

@@ -1,22 +1,23 @@
 """Claiming branches of the steps that a transaction holds."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from django_queuety.db.session import Row
-from django_queuety.engine.changes import Changes
-from django_queuety.engine.messages import Assignment, Branch, Claim
-from django_queuety.engine.rates import Rates
-from django_queuety.engine.record import ISOLATE_AFTER_LOSSES
-from django_queuety.engine.rows import JOBS, StepRow
+from django_queuety import job_ids
+from django_queuety.engine.gates import Gates
+from django_queuety.engine.messages import Assignment, Branch, Lease
 from django_queuety.engine.schedule import room, schedule
-from django_queuety.vocabulary import JOB_STRIDE, Pool, StepKind
+from django_queuety.engine.setbacks import ISOLATE_AFTER_LOSSES
+from django_queuety.engine.suspects import Suspects, company_allowed
+from django_queuety.leases import new_token
+from django_queuety.store.changes import Changes
+from django_queuety.store.contents import NOT_READ
+from django_queuety.store.jobs import RequeuedJob
+from django_queuety.store.rows import LockedStep
+from django_queuety.units import SECOND
+from django_queuety.vocabulary import JobStatus, Pool
 
-_REQUEUED = (
-    f"SELECT id, due_us, failures, losses, stored_item FROM {JOBS}"
-    " WHERE step_id = :step AND due_us IS NOT NULL ORDER BY due_us, id LIMIT :most"
-)
+_POSTPONE_US = SECOND // 2  # For a job that is due, but may not start here yet.
 
 
 class Demand(Protocol):
@@ -32,92 +33,128 @@ class Demand(Protocol):
     def step_limits(self) -> dict[str, int]:
         """For each pool that has room, the most steps worth locking."""
 
-    def allot(self, offers: list[tuple[StepRow, int]]) -> list[int]:
+    def allot(self, offers: list[tuple[LockedStep, int]]) -> list[int]:
         """How many branches to claim of each step, given the most it has. The steps come in order of right."""
 
 
-def claim(changes: Changes, demand: Demand) -> list[Claim]:
+def claim(changes: Changes, demand: Demand, gates: Gates, suspects: Suspects) -> list[Lease]:
+    steps = _ready_steps(changes, demand)
+    gates.lock_for(steps)
+    counts = demand.allot([(step, gates.offer(step, _available(step, changes.now))) for step in steps])
+    allotted = {step: count for step, count in zip(steps, counts, strict=True) if count}
+    # One row more than is wanted tells when the next is due.
+    requeued = changes.jobs.requeued(
+        {step: count + 1 for step, count in allotted.items() if _has_due(step, changes.now)}
+    )
+    leases = []
+    for step in steps:
+        running = step.running
+        if count := allotted.get(step):
+            leases += _claim_branches(changes, step, count, requeued.get(step.id), suspects)
+            # If fewer were due than it was allotted, other steps may have gone without for nothing.
+            changes.again |= step.running - running < count and len(steps) > 1
+            step.served_us = changes.now + 1  # Behind even the steps that were made just now.
+        gates.spend(step, step.running - running)
+    for step in steps:
+        if _available(step, changes.now):
+            gates.queue_up(step)
+    return leases
+
+
+def _ready_steps(changes: Changes, demand: Demand) -> list[LockedStep]:
+    """Those that this worker could serve, in order of right."""
     shunned, queues = demand.shunned(), demand.queues
     steps = []
     for step in changes.steps.values():
         schedule(step, changes.now)
-        if (
-            step.ready
-            and step.plan.path not in shunned
-            and (not queues or step.queue in queues or step.pool == Pool.SIGNAL)
-        ):
+        is_ours = not queues or step.queue in queues or step.pool == Pool.SIGNAL
+        if step.ready and is_ours and step.plan.path not in shunned:
             steps.append(step)
-    steps.sort(key=lambda step: (-step.priority, step.served_us, step.id))
-
-    rates = Rates(changes, steps)
-    counts = demand.allot([(step, rates.offer(step, _available(step, changes.now))) for step in steps])
-    served = {step: count for step, count in zip(steps, counts, strict=True) if count}
-    requeued = _read_requeued(changes, served)
-    claims = []
-    for step, count in served.items():
-        running = step.running
-        claims += _claim_branches(changes, step, count, requeued.get(step.id))
-        rates.spend(step, step.running - running)
-        # Fewer were due than it was allotted, so other steps may have gone without for nothing.
-        changes.again |= step.running - running < count and len(steps) > 1
-        step.served_us = changes.now + 1  # Behind even the steps that were made just now.
-    for step in steps:
-        if step.plan.rate_key and _available(step, changes.now):
-            rates.queue_up(step)
-    rates.write()
-    return claims
+    return sorted(steps, key=lambda step: (-step.priority, step.served_us, step.id))
 
 
-def _has_due(step: StepRow, now: int) -> bool:
+def _has_due(step: LockedStep, now: int) -> bool:
     return step.retry_us is not None and step.retry_us <= now
 
 
-def _available(step: StepRow, now: int) -> int:
+def _available(step: LockedStep, now: int) -> int:
     """At most this many could start. Not every requeued branch need be due."""
     return min(room(step), step.total - step.next_index + (step.requeued if _has_due(step, now) else 0))
 
 
-def _read_requeued(changes: Changes, served: dict[StepRow, int]) -> dict[int, list[Row]]:
-    # One row more than is wanted tells when the next is due.
-    wanted = [(step.id, count + 1) for step, count in served.items() if _has_due(step, changes.now)]
-    found: dict[int, list[Row]] = {step_id: [] for step_id, _ in wanted}
-    if wanted:
-        changes.write_jobs()
-        for row in changes.session.query_each(_REQUEUED, ("step", "most"), wanted):
-            found[row[0] // JOB_STRIDE].append(row)
-    return found
-
-
-def _claim_branches(changes: Changes, step: StepRow, count: int, requeued: list[Row] | None) -> list[Claim]:
-    groups: dict[bool, list[Branch]] = defaultdict(list)  # By whether they must run alone.
+def _claim_branches(
+    changes: Changes, step: LockedStep, count: int, requeued: list[RequeuedJob] | None, suspects: Suspects
+) -> list[Lease]:
+    """Those that wait to run again go first. Then come those that were never claimed, in order."""
+    leases: list[Lease] = []
+    together: list[Branch] = []
+    alone: list[Branch] = []  # Each needs a process of its own.
     if requeued is not None:
-        due = [row for row in requeued[:count] if row[1] <= changes.now]
-        step.retry_us = requeued[len(due)][1] if len(requeued) > len(due) else None
-        for job_id, _, failures, losses, item in due:
-            groups[losses >= ISOLATE_AFTER_LOSSES].append(Branch(job_id % JOB_STRIDE, item, failures + 1))
-        count -= len(due)
+        due = [job for job in requeued[:count] if job.due_us <= changes.now]
+        step.retry_us = requeued[len(due)].due_us if len(requeued) > len(due) else None
+        stopping = step.stopping_leases.all_held()
+        for job in due:
+            branch = Branch(job_ids.index_of(job.id), job.stored_item, job.failures + 1)
+            isolated, company = job.losses >= ISOLATE_AFTER_LOSSES, company_allowed(job.suspicion)
+            if branch.index in stopping or (company is not None and not suspects.admits(company)):
+                _postpone(changes, step, job)
+                continue
+            count -= 1
+            if company is None:
+                (alone if isolated else together).append(branch)
+            else:
+                leases.append(lease := _lease(changes, step, [branch], isolated=isolated))
+                suspects.add(lease.key, company)
+
     first, stop = step.next_index, min(step.next_index + count, step.total)
     if first < stop:
         items = step.items(first, stop)
-        groups[False] += [Branch(index, item, 1) for index, item in enumerate(items, first)]
+        together += [Branch(index, item, 1) for index, item in enumerate(items, first)]
         step.result_bytes += sum(map(len, items[step.expanded - first :]))
-
-    claims, assignment, base = [], _assignment(step), step.first_job
-    deadline_in = None if step.deadline_us is None else step.deadline_us - changes.now
-    for isolated, branches in groups.items():
-        step.claims = token = step.claims + 1
-        step.running += len(branches)
-        assert changes.worker is not None
-        step.held.add(token, changes.worker, [branch[0] for branch in branches])
-        changes.claimed_jobs += [(base + n, token) for n, _, _ in branches if n < step.expanded]
-        changes.started_jobs += [(base + n, step.id, n, token, item) for n, item, _ in branches if n >= step.expanded]
-        claims.append(Claim(assignment, token, branches, isolated, deadline_in))
+    for branches, isolated in ((alone, True), (together, False)):
+        if branches:
+            leases.append(_lease(changes, step, branches, isolated=isolated))
     step.next_index, step.expanded = stop, max(stop, step.expanded)
-    return claims
+    return leases
 
 
-def _assignment(step: StepRow) -> Assignment:
+def _postpone(changes: Changes, step: LockedStep, job: RequeuedJob) -> None:
+    """Move it back in its step's line, so that it holds up neither the jobs nor the steps behind it."""
+    due = changes.now + _POSTPONE_US
+    changes.jobs.update_all([job.id], due_us=due)
+    step.retry_us = min(due, step.retry_us or due)
+    changes.again = True
+
+
+def _lease(changes: Changes, step: LockedStep, branches: list[Branch], *, isolated: bool) -> Lease:
+    assert changes.worker is not None
+    token, first, rowless = new_token(), step.job_id(0), step.expanded
+    step.live_leases.add(token, changes.worker, [branch.index for branch in branches])
+    step.claims += 1
+    step.running += len(branches)
+
+    claimed = {"status": JobStatus.RUNNING.value, "worker_id": changes.worker, "started_us": changes.now}
+    old_rows = [(first + index, token) for index, _, _ in branches if index < rowless]
+    new_rows = [(first + index, step.id, index, token, item) for index, item, _ in branches if index >= rowless]
+    changes.jobs.update(("id", "token"), old_rows, due_us=None, finished_us=None, **claimed)
+    changes.jobs.insert(("id", "step_id", "index", "token", "stored_item"), new_rows, **claimed)
+
+    deadline_in = None if step.deadline_us is None else step.deadline_us - changes.now
+    return Lease(_assignment(step), token, branches, isolated, deadline_in)
+
+
+def _assignment(step: LockedStep) -> Assignment:
     run = step.run
-    state, names = ({}, "") if step.kind == StepKind.SIGNAL else (run.contents.state, run.contents.plan.names)
-    key = f"{run.uid}-{step.number}"
-    return Assignment(run.id, step.id, run.revision, step.name, key, step.plan, state, step.argument, names)
+    contents = NOT_READ if step.plan.kind.is_internal else run.contents
+    return Assignment(
+        workflow_id=run.id,
+        run_uid=run.uid,
+        revision=run.revision,
+        step_id=step.id,
+        number=step.number,
+        name=step.name,
+        plan=step.plan,
+        state=contents.state,
+        argument=step.argument,
+        step_names=contents.plan.names,
+    )

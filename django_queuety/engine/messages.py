@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django_queuety.codec import Entries
-from django_queuety.definition import StepPlan
+from django_queuety.definition.plan import StepPlan
+from django_queuety.leases import Leases
+from django_queuety.vocabulary import StepStatus
+
+if TYPE_CHECKING:
+    from django_queuety.models import Step
 
 
 class End(IntEnum):
@@ -58,26 +63,43 @@ class LeaseKey(NamedTuple):
 Reports = dict[LeaseKey, list[Outcome]]
 
 
+class AssignmentKey(NamedTuple):
+    """What a process keeps an assignment under. After a restore, a step's id and a revision can come again."""
+
+    step_id: int
+    revision: int
+    number: int
+    name: str
+
+
 class Assignment(NamedTuple):
     """What the branches of one step have in common."""
 
     workflow_id: int
-    step_id: int
+    run_uid: str
     revision: int
+    step_id: int
+    number: int  # The step's, in its run.
     name: str
-    key: str  # The stem of its jobs' idempotency keys.
     plan: StepPlan
     state: Entries
     argument: str
     step_names: str  # One on each line: the targets of `_next_step`.
 
     @property
-    def identity(self) -> tuple[int, int]:
-        return self.step_id, self.revision
+    def key(self) -> str:
+        """The stem of its jobs' idempotency keys."""
+        return f"{self.run_uid}-{self.number}"
+
+    @property
+    def identity(self) -> AssignmentKey:
+        return AssignmentKey(self.step_id, self.revision, self.number, self.name)
 
 
 @dataclass(slots=True)
-class Claim:
+class Lease:
+    """Jobs of one step that were claimed together."""
+
     assignment: Assignment
     token: int
     branches: list[Branch]
@@ -95,6 +117,10 @@ class StepView(NamedTuple):
     may_start: bool
     ended: bool
     owners: dict[int, int]  # The worker of each live token.
+
+    @classmethod
+    def of(cls, step: "Step", leases: Leases) -> "StepView":
+        return cls(step.may_start, step.status != StepStatus.RUNNING, leases.owners())
 
     def allows(self, token: int, worker: int) -> bool:
         """Whether that lease's jobs may still start."""

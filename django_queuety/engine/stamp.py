@@ -8,12 +8,11 @@ users' rows, and waiting could make a view the victim of a deadlock.
 import time
 from contextlib import closing
 
-from django_queuety import compat, db
+from django_queuety import compat, db, job_ids
 from django_queuety.db import Session
 from django_queuety.db.reuse import Settings
-from django_queuety.db.session import Row
-from django_queuety.engine.rows import JOBS, STEPS
-from django_queuety.vocabulary import JOB_STRIDE
+from django_queuety.db.table import Row
+from django_queuety.store.tables import JOBS, STEPS
 
 _SEAT_PATIENCE_SECONDS = 0.5
 _TURN_PATIENCE_SECONDS = 5.0  # Only other jobs that are about to commit take that lock, but each has to connect.
@@ -48,7 +47,7 @@ def stamp(
         take_seat = _take_seat_from_outside if _has_old_snapshot(session) else _take_seat
         if not take_seat(session, step_id, needed):
             return False
-    return bool(session.query(_STAMP, job=step_id * JOB_STRIDE + index, token=token, output=output))
+    return bool(session.query(_STAMP, job=job_ids.first_of(step_id) + index, token=token, output=output))
 
 
 def _has_old_snapshot(session: Session) -> bool:
@@ -78,7 +77,7 @@ def _take_seat_from_outside(session: Session, step_id: int, needed: int) -> bool
     if not _poll(session, _TURN, step_id, _TURN_PATIENCE_SECONDS):
         return False
     with closing(db.open_session()) as outside:
-        [(taken,)] = outside.query(_WINNERS, first=step_id * JOB_STRIDE, next=(step_id + 1) * JOB_STRIDE)
+        [(taken,)] = outside.query(_WINNERS, first=job_ids.first_of(step_id), next=job_ids.first_of(step_id + 1))
         if taken >= needed:  # Tell the engine, so that it starts no more jobs.
             with outside.transaction():
                 outside.defer(_NOTE_WINNERS, taken=taken, step=step_id)

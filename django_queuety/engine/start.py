@@ -1,80 +1,68 @@
-"""Storing a new run: one row for it and one for its first step."""
+"""Starting runs. Each gets one row for itself and one for its first step."""
 
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 from uuid import uuid4
 
+from django.db import IntegrityError
 from django.utils import timezone
 
 from django_queuety import codec
 from django_queuety.codec import Entries
 from django_queuety.db import Session
-from django_queuety.engine import rows
-from django_queuety.engine.rows import RUNS, STEPS, Contents, RunRow
 from django_queuety.engine.schedule import schedule
 from django_queuety.engine.steps import new_visit
-from django_queuety.vocabulary import WORK_CHANNEL, WORK_READY, RunStatus
-
-_Shape = tuple[tuple[str, str], ...]  # Each column, and the SQL of its value.
-
-# Most of a new row is these. As literals they spare the driver more work than the insert itself takes.
-_LITERALS = {(int, 0): "0", (str, ""): "''", (bool, False): "false", (bool, True): "true"}
-
-
-def start(
-    session: Session,
-    name: str,
-    definition: str,
-    state: Entries,
-    *,
-    idempotency_key: str | None,
-    unique_key: str | None,
-    delay_us: int,
-) -> dict[str, Any] | None:
-    """Returns the new run's fields, or None if another run holds one of the keys."""
-    run = RunRow(0, name, uuid4().hex, RunStatus.RUNNING.value, 0, 0, 0, "", rows.new_revision())
-    run.contents = Contents(definition, state)
-    step = new_visit(run, 0, session.skew_us + delay_us)
-    step.not_before_us = step.started_us if delay_us else None
-    schedule(step, session.skew_us)
-
-    fields: dict[str, Any] = {column: getattr(run, column) for column in rows.RUN_COLUMNS} | {
-        "idempotency_key": idempotency_key,
-        "unique_key": unique_key,
-        "created_at": timezone.now(),
-        "finished_at": None,
-        "error": "",
-        "definition": definition,
-        "stored_state": codec.join_state(state),
-    }
-    params: dict[str, Any] = {}
-    run_shape = _shape("run", fields | {"created_at": session.to_column(fields["created_at"])}, params)
-    step_shape = _shape("step", dict(zip(rows.STEP_NEW, rows.new_step_values(step), strict=True)), params)
-    fields["id"] = session.insert_pair(*_statements(run_shape, step_shape), **params)
-    if fields["id"] is None:
-        return None
-    session.notify(WORK_CHANNEL, WORK_READY)
-    return fields
+from django_queuety.models import Workflow
+from django_queuety.store.changes import Changes
+from django_queuety.store.contents import Contents
+from django_queuety.store.rows import LockedRun, new_revision
+from django_queuety.store.tables import RUNS
+from django_queuety.vocabulary import LIVE, WORK_READY, RunStatus
 
 
-def _shape(prefix: str, row: dict[str, Any], params: dict[str, Any]) -> _Shape:
-    """Adds to `params` the values that need one."""
-    shape = []
-    for column, value in row.items():
-        if value is not None and column not in ("id", "workflow_id"):
-            sql = _LITERALS.get((type(value), value))
-            if sql is None:
-                params[f"{prefix}_{column}"], sql = value, f":{prefix}_{column}"
-            shape.append((column, sql))
-    return tuple(shape)
+class NewRun(NamedTuple):
+    name: str
+    definition: str
+    state: Entries
+    idempotency_key: str | None = None
+    unique_key: str | None = None
+    delay_us: int = 0
 
 
-@lru_cache(maxsize=64)
-def _statements(run: _Shape, step: _Shape) -> tuple[str, str]:
-    # The step is made as if at time 0, and the database adds its own clock.
-    step_values = ", ".join(f"NOW_US + {sql}" if column.endswith("_us") else sql for column, sql in step)
-    return (
-        f"INSERT INTO {RUNS} ({', '.join(dict(run))}) VALUES ({', '.join(dict(run).values())})"
-        " ON CONFLICT DO NOTHING RETURNING id",
-        f"INSERT INTO {STEPS} (workflow_id, {', '.join(dict(step))}) SELECT id, {step_values} FROM parent",
-    )
+def start(changes: Changes, new: NewRun) -> LockedRun:
+    """Add a run to a transaction's changes. Any number of them are written in one statement."""
+    run = LockedRun.blank()
+    run.name, run.uid, run.status, run.revision = new.name, uuid4().hex, RunStatus.RUNNING.value, new_revision()
+    run.idempotency_key, run.unique_key = new.idempotency_key, new.unique_key
+    run.created_at, run.finished_at, run.error = timezone.now(), None, ""
+    run.definition, run.stored_state = new.definition, codec.join_state(new.state)
+    run.contents = Contents(new.definition, new.state)
+
+    step = new_visit(run, 0, changes.now + new.delay_us)
+    step.not_before_us = step.started_us if new.delay_us else None
+    schedule(step, changes.now)
+    changes.add_run(step)
+    changes.hints.add(WORK_READY)
+    return run
+
+
+def dispatch(session: Session, new: NewRun) -> Workflow:
+    """Store one run in the caller's transaction and return it, or return the run that holds one of its keys."""
+    while True:
+        changes = Changes.without_clock(session)
+        run = start(changes, new)
+        changes.write()
+        if run.id:
+            names = list(RUNS.fields)
+            return Workflow.from_db(session.connection.alias, names, [getattr(run, name) for name in names])
+        if not new.idempotency_key and not new.unique_key:
+            raise IntegrityError("The next workflow id is taken. Run `manage.py sqlsequencereset django_queuety`.")
+        if holder := _find_holder(new):
+            return holder
+        # The holder ended or was pruned in between, so the key is free again.
+
+
+def _find_holder(new: NewRun) -> Workflow | None:
+    runs = Workflow.objects.filter(name=new.name)
+    if new.idempotency_key and (holder := runs.filter(idempotency_key=new.idempotency_key).first()):
+        return holder
+    return runs.filter(unique_key=new.unique_key, status__in=LIVE).first() if new.unique_key else None

@@ -1,92 +1,78 @@
 """Making the row for a run's next piece of work."""
 
-import json
-
-from django_queuety import codec, conf
-from django_queuety.definition import DELIVERY, StepPlan
-from django_queuety.engine.changes import Changes
-from django_queuety.engine.rows import RunRow, StepRow
+from django_queuety import plans
+from django_queuety.definition.plan import StepPlan
+from django_queuety.kinds.base import CannotOpen
+from django_queuety.kinds.on_failure import ON_FAILURE
+from django_queuety.kinds.signal import DELIVERY, SIGNAL
+from django_queuety.models import Workflow
 from django_queuety.signals import DurableSignal
-from django_queuety.vocabulary import Cleanup, StepKind
+from django_queuety.store.changes import Changes
+from django_queuety.store.rows import LockedRun, LockedStep
+from django_queuety.vocabulary import Cleanup, StepStatus
 
 
-def new_visit(run: RunRow, position: int, now: int) -> StepRow:
+def new_visit(run: LockedRun, position: int, now: int) -> LockedStep:
     """Move the run to the step at `position` of its definition."""
-    plan = run.contents.plan.steps[position]
     run.visits += 1
+    return _new_current_step(run, run.contents.plan.steps[position], position, now)
+
+
+def new_sequel(visit: LockedStep, plan: StepPlan, now: int) -> LockedStep:
+    """Move the run to a step that belongs to the same visit."""
+    return _new_current_step(visit.run, plan, visit.position, now)
+
+
+def _new_current_step(run: LockedRun, plan: StepPlan, position: int, now: int) -> LockedStep:
     run.current_number = run.step_count
-    total, error = _count_branches(run, plan) if plan.kind == StepKind.FOR_EACH else (len(plan.handlers), "")
-    step = _new_step(run, plan, plan.name, position, total, now)
-    step.error = error
+    step = _new_step(run, plan, position, now)
+    try:
+        step.total = plan.kind.count_branches(plan, run.contents.state)
+    except CannotOpen as reason:
+        step.error = str(reason)
     return step
 
 
-def add_reducer(changes: Changes, fan_out: StepRow, plan: StepPlan) -> None:
-    run = fan_out.run
-    run.current_number = run.step_count
-    changes.add(_new_step(run, plan, plan.name, fan_out.position, 1, changes.now))
-
-
-def add_cleanup(changes: Changes, failed: StepRow) -> None:
-    """Start the `on_failure` job that the run is owed, if no branch of its step is still running."""
+def add_cleanup(changes: Changes, failed: LockedStep) -> None:
+    """Start the `on_failure` job that the run is owed, if no handler of its step is still running."""
     run = failed.run
-    if run.cleanup == Cleanup.OWED and failed.number == run.current_number and not failed.running:
-        plan = run.contents.plan.step(failed.position, StepKind.ON_FAILURE)
-        step = _new_step(run, plan, plan.name, failed.position, 1, changes.now)
-        step.argument = failed.argument
+    if run.cleanup == Cleanup.OWED and failed.number == run.current_number and not failed.has_handlers_running:
+        plan = plans.step_plan(run.contents.plan, ON_FAILURE.name, failed.position)
+        step = _new_step(run, plan, failed.position, changes.now)
+        step.total, step.argument = 1, failed.argument
         run.cleanup = Cleanup.RUNNING.value
-        changes.add(step)
+        changes.add_step(step)
 
 
-def add_signal(changes: Changes, about: StepRow, signal: DurableSignal, **details: object) -> None:
-    """Store a delivery, with one branch for each receiver so that none waits for another."""
-    receivers = list(dict.fromkeys(name for name, _ in signal.named_receivers()))
+def add_signal(changes: Changes, about: LockedStep, signal: DurableSignal, **details: object) -> None:
+    """Store a delivery, unless a worker knows that the signal has no receiver."""
+    receivers = list(dict.fromkeys(name for name, _ in signal.named_receivers(Workflow)))
     if not receivers:
         if changes.worker is not None:
             return
-        receivers = [""]  # Only a worker knows that it has none.
-    step = _new_step(about.run, DELIVERY, signal.name, about.position, len(receivers), changes.now)
-    step.argument = json.dumps({"receivers": receivers, **details})
-    changes.add(step)
+        receivers = [""]
+    step = _new_step(about.run, DELIVERY, about.position, changes.now)
+    step.name, step.total, step.argument = signal.name, len(receivers), SIGNAL.argument_for(receivers, details)
+    changes.add_step(step)
 
 
-def _new_step(run: RunRow, plan: StepPlan, name: str, position: int, total: int, now: int) -> StepRow:
-    options = plan.options
-    step = StepRow(
-        run=run,
-        id=0,
-        number=run.step_count,
-        visit=run.visits,
-        position=position,
-        name=name,
-        kind=plan.kind,
-        streams=options.stream_results,
-        batch_size=options.batch_size,
-        total=total,
-        committed=0,
-        atomic=plan.atomic,
-        pool=plan.pool,
-        queue=options.queue,
-        priority=options.priority,
-        served_us=now,
-        started_us=now,
-    )
-    run.step_count += 1
+def _new_step(run: LockedRun, plan: StepPlan, position: int, now: int) -> LockedStep:
+    step = LockedStep.blank()
+    step.run, step.workflow_id = run, run.id
+    step.number, step.visit, step.position = run.step_count, run.visits, position
+    step.status, step.started_us, step.served_us = StepStatus.RUNNING.value, now, now
+    # What the plan says is stored too, for those who read steps without their runs.
+    step.name, step.kind, step.handler = plan.name, plan.kind.name, plan.path
+    step.mode, step.quorum, step.result_key = plan.mode, plan.quorum, plan.result_key
+    step.streams, step.batch_size = plan.options.stream_results, plan.options.batch_size
+    step.state_bytes = None if plan.kind.is_internal else run.contents.size
+    place(step, plan)
     step.bind()
+    run.step_count += 1
     return step
 
 
-def _count_branches(run: RunRow, plan: StepPlan) -> tuple[int, str]:
-    """The number of branches, or why there can be none."""
-    state, where = run.contents.state, f"state[{plan.items_key!r}]"
-    value = state.get(codec.encode(plan.items_key))
-    if value is None:
-        keys = ", ".join(repr(codec.decode(key))[:60] for key in list(state)[:20])
-        return 0, f"{where} is missing. The state has {keys or 'no keys'}."
-    count = codec.count_items(value)
-    if count is None:
-        return 0, f"{where} must be a list, but is {codec.describe(value)}."
-    total, limit = -(-count // (plan.options.batch_size or 1)), conf.get().MAX_ITEMS
-    if total > limit:
-        return 0, f"{where} has {count:,} items, which make more branches than MAX_ITEMS ({limit:,})."
-    return total, ""
+def place(step: LockedStep, plan: StepPlan) -> None:
+    """Copy what a retry may change."""
+    step.pool, step.queue, step.priority = plan.pool, plan.options.queue, plan.options.priority
+    step.atomic = step.atomic or plan.atomic

@@ -1,8 +1,11 @@
-"""The tables. Only `django_queuety.engine` writes them."""
+"""The tables. Only `django_queuety.engine` and `django_queuety.store` write them."""
 
+from django_queuety import db
 from django_queuety.models.job import Attempt, Job
 from django_queuety.models.step import Step
 from django_queuety.models.worker import RateLimit, Worker
 from django_queuety.models.workflow import Workflow
 
 __all__ = ["Attempt", "Job", "RateLimit", "Step", "Worker", "Workflow"]
+
+db.route_as(Workflow)

@@ -4,6 +4,7 @@ from typing import TypeVar
 from django.db import models
 
 from django_queuety import db
+from django_queuety.db.table import MomentField
 from django_queuety.units import to_datetime
 
 M = TypeVar("M", bound=models.Model)
@@ -17,8 +18,8 @@ class WriteAliasManager(models.Manager[M]):
 
 
 class Timed(models.Model):
-    started_us = models.BigIntegerField(null=True)
-    finished_us = models.BigIntegerField(null=True)
+    started_us = MomentField(null=True)
+    finished_us = MomentField(null=True)
 
     class Meta:
         abstract = True

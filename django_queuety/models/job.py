@@ -4,9 +4,10 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import aggregates, codec
+from django_queuety import codec, kinds
+from django_queuety.db.table import MomentField
 from django_queuety.models.base import Timed, WriteAliasManager
-from django_queuety.vocabulary import JobStatus, StepKind
+from django_queuety.vocabulary import JobStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
@@ -15,18 +16,19 @@ if TYPE_CHECKING:
 class Job(Timed):
     """One branch of a step. Recording a first-attempt success changes no indexed column."""
 
-    id = models.BigIntegerField(primary_key=True)  # See JOB_STRIDE.
+    id = models.BigIntegerField(primary_key=True)  # See `django_queuety.job_ids`.
     step = models.ForeignKey("Step", models.CASCADE, related_name="jobs", db_constraint=False, verbose_name=_("step"))
     index = models.IntegerField(_("index"))
     status = models.CharField(_("status"), max_length=16, choices=JobStatus.choices)
-    token = models.IntegerField(null=True)  # The lease of its latest claim.
+    token = models.BigIntegerField(null=True)  # The lease of its latest claim.
     worker_id = models.BigIntegerField(null=True)
-    due_us = models.BigIntegerField(null=True)  # Set only while it waits to run again.
+    due_us = MomentField(null=True)  # Set only while it waits to run again.
     failures = models.IntegerField(db_default=0)  # Failed attempts since it began or the run was retried.
     losses = models.IntegerField(db_default=0)  # Times that its process died under it.
     deferrals = models.IntegerField(db_default=0)  # RetryAfter.
     interruptions = models.IntegerField(db_default=0)  # Times that it lost its connection or a lock.
     abandonments = models.IntegerField(db_default=0)  # Times that its whole worker went silent.
+    suspicion = models.IntegerField(null=True)  # How many of those workers never came back. Null is none.
     cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
     error_type = models.TextField(_("error type"), db_default="")
     error_message = models.TextField(_("error message"), db_default="")
@@ -59,11 +61,13 @@ class Job(Timed):
 
     @property
     def output(self) -> Any:
+        from django_queuety.models import results  # It reads jobs, so it imports this module.
+
         if self.stored_output is None:
             return None
-        if self.step.kind == StepKind.FOR_EACH:
+        if kinds.named(self.step.kind).output is kinds.Output.VALUE:
             return codec.decode(self.stored_output)
-        return aggregates.decode_state(codec.split_state(self.stored_output))
+        return results.decode_state(codec.split_state(self.stored_output))
 
 
 class Attempt(Timed):

@@ -4,8 +4,10 @@ from django.db import models
 from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
+from django_queuety import job_ids, kinds
+from django_queuety.db.table import MomentField
 from django_queuety.models.base import Timed, WriteAliasManager
-from django_queuety.vocabulary import JOB_STRIDE, VISITS, StepKind, StepStatus
+from django_queuety.vocabulary import HELD, StepStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
@@ -15,7 +17,11 @@ if TYPE_CHECKING:
 
 class VisitManager(WriteAliasManager["Step"]):
     def get_queryset(self) -> "models.QuerySet[Step]":
-        return super().get_queryset().filter(kind__in=VISITS)
+        return (
+            super()
+            .get_queryset()
+            .filter(kind__in=[kind.name for kind in kinds.every() if kind.role is kinds.Role.VISIT])
+        )
 
 
 class Step(Timed):
@@ -33,7 +39,7 @@ class Step(Timed):
     visit = models.IntegerField()  # Which of the run's visits this is or follows, from 1.
     position = models.IntegerField()  # Where that visit's step stands in the definition, from 0.
     name = models.CharField(_("name"), max_length=255)
-    kind = models.CharField(_("kind"), max_length=16, choices=StepKind.choices)
+    kind = models.CharField(_("kind"), max_length=16, choices=kinds.choices)
     status = models.CharField(_("status"), max_length=16, choices=StepStatus.choices)
     handler = models.TextField(_("handler"))  # The first one, for `parallel`.
     mode = models.CharField(_("mode"), max_length=16)
@@ -53,24 +59,31 @@ class Step(Timed):
     committed = models.IntegerField()  # Atomic branches of a race that have committed as winners.
     next_index = models.IntegerField()  # Branches from here on were never claimed.
     expanded = models.IntegerField()  # Branches from here on have no row.
-    claims = models.IntegerField()  # The last lease's token.
+    claims = models.IntegerField()  # How many leases it has given out.
 
     pool = models.CharField(max_length=16)
     queue = models.CharField(_("queue"), max_length=255)
     priority = models.IntegerField(_("priority"))
     ready = models.BooleanField()  # It has a job that may be claimed now.
-    busy = models.BooleanField()  # `running > 0`, apart so that counting touches no index.
-    served_us = models.BigIntegerField()  # Its place in the line: when it was last served or became ready.
-    wake_us = models.BigIntegerField(null=True)  # When it must be looked at again.
-    not_before_us = models.BigIntegerField(null=True)  # A dispatch delay, or its turn under a rate limit.
-    retry_us = models.BigIntegerField(null=True)  # The earliest `Job.due_us`.
-    deadline_us = models.BigIntegerField(null=True)
-    unimportable_us = models.BigIntegerField(null=True)  # Since when no worker could import a handler.
+    busy = models.BooleanField()  # A worker holds some of its jobs. It is apart, so that counting touches no index.
+    served_us = MomentField()  # Its place in the line: when it was last served or became ready.
+    wake_us = MomentField(null=True)  # When it must be looked at again.
+    not_before_us = MomentField(null=True)  # No job starts before this. `waits_for` says why.
+    retry_us = MomentField(null=True)  # The earliest `Job.due_us`.
+    deadline_us = MomentField(null=True)
+    # Since when no worker could import a handler. A worker of format 1 asks for this column by the field's name.
+    # So the column has another, which keeps such a worker from taking any row of a later format.
+    unimportable_us = MomentField(null=True, db_column="unimportable_since_us")
+    waits_for = models.CharField(max_length=16, null=True)  # A `Wait`.
+    gate = models.TextField(null=True)  # The key of the gate in whose line it waits.
+    state_bytes = models.BigIntegerField(null=True)  # The size of the state that its jobs get. Null counts as small.
 
     leases = models.TextField()  # Which worker holds which branches: see `django_queuety.leases`.
+    # Leases too: of branches that a deadline has failed, and whose handlers have yet to stop.
+    stopping = models.TextField(null=True)
     causes = models.TextField()  # JSON: the number of failed jobs for each `Job.cause`.
     error = models.TextField(_("error"), blank=True)  # Why it failed, cannot start or cannot import its handler.
-    argument = models.TextField(blank=True)  # JSON: what a signal or an `on_failure` handler is told.
+    argument = models.TextField(blank=True)  # JSON that belongs to its kind, such as what a signal is told.
 
     objects = VisitManager()
     every = WriteAliasManager["Step"]()
@@ -93,6 +106,9 @@ class Step(Timed):
             ),
             models.Index(fields=["wake_us"], condition=Q(wake_us__isnull=False), name="queuety_step_wake"),
             models.Index(fields=["queue"], condition=Q(busy=True), name="queuety_step_busy"),
+            models.Index(
+                fields=["gate", "-priority", "served_us"], condition=Q(gate__isnull=False), name="queuety_step_gate"
+            ),
         ]
 
     def __str__(self) -> str:
@@ -114,12 +130,20 @@ class Step(Timed):
         return self.total - self.succeeded - self.failed - self.running
 
     @property
+    def may_start(self) -> bool:
+        """Whether its status and its run's let its jobs start."""
+        return self.status == StepStatus.RUNNING and self.waits_for not in HELD
+
+    def job_id(self, index: int) -> int:
+        return job_ids.first_of(self.id) + index
+
+    @property
     def job_ids(self) -> tuple[int, int]:
         """The first and last id that its jobs can have. `id__range` on them is the fastest way to its jobs."""
-        return self.pk * JOB_STRIDE, (self.pk + 1) * JOB_STRIDE - 1
+        return job_ids.first_of(self.id), job_ids.last_of(self.id)
 
     @property
     def winner(self) -> "Job | None":
         if self.winner_index is None:
             return None
-        return self.jobs.get(pk=self.pk * JOB_STRIDE + self.winner_index)
+        return self.jobs.get(pk=self.job_id(self.winner_index))

@@ -6,8 +6,9 @@ from django.db.models import Q
 from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import aggregates, codec, waiting
-from django_queuety.definition import Plan, load_plan
+from django_queuety import codec, plans
+from django_queuety.definition.plan import Plan, StepPlan
+from django_queuety.models import results, waiting
 from django_queuety.models.base import WriteAliasManager
 from django_queuety.vocabulary import LIVE, RunStatus
 
@@ -79,7 +80,10 @@ class Workflow(models.Model):
 
     @property
     def plan(self) -> Plan:
-        return load_plan(self.definition)
+        return plans.read_plan(self.definition)
+
+    def plan_of(self, step: "Step") -> StepPlan:
+        return plans.step_plan(self.plan, step.kind, step.position)
 
     @property
     def current_step(self) -> "Step":
@@ -89,8 +93,10 @@ class Workflow(models.Model):
     @cached_property
     def state(self) -> dict[Any, Any]:
         """The state as plain data, with the aggregate so far of a fan-out that has not settled."""
-        unsettled = None if self.status == RunStatus.COMPLETED else (self.pk, self.current_number)
-        return aggregates.decode_state(codec.split_state(self.stored_state), unsettled)
+        state = results.decode_state(codec.split_state(self.stored_state))
+        if self.status != RunStatus.COMPLETED:
+            state |= results.aggregate_so_far(self.pk, self.current_number)
+        return state
 
     async def astate(self) -> dict[Any, Any]:
         """`state`, for async code: reading it may query the database."""
@@ -102,14 +108,15 @@ class Workflow(models.Model):
 
     def wait(self, timeout: waiting.Timeout = None) -> Self:
         """Refresh and return this run once it has completed, failed or been cancelled."""
-        return self._take(waiting.wait(self.pk, timeout))
+        return self._take(waiting.wait(self, timeout))
 
     async def wait_async(self, timeout: waiting.Timeout = None) -> Self:
-        await self._take(await waiting.wait_async(self.pk, timeout)).astate()
+        await self._take(await waiting.wait_async(self, timeout)).astate()
         return self
 
     def _take(self, row: dict[str, Any] | None) -> Self:
-        if row is None:
+        # After a flush or a restore, another run may have this one's id.
+        if row is None or row["uid"] != self.__dict__.get("uid", row["uid"]):
             raise self.DoesNotExist(f"Workflow run {self.pk} does not exist.")
         self.__dict__.pop("state", None)
         self.__dict__.update(row)

@@ -1,6 +1,7 @@
 """Failures grouped by cause: the exception's type and its place in the code."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -27,8 +28,7 @@ class FailureGroup:
 
 def cause_counts(step: Step) -> list[tuple[int, int]]:
     """Each cause with its number of failed branches, largest first."""
-    counts = [(int(cause), count) for cause, count in json.loads(step.causes or "{}").items()]
-    return sorted(counts, key=lambda entry: -entry[1])
+    return [(int(cause), count) for cause, count in Counter(json.loads(step.causes or "{}")).most_common()]
 
 
 def failure_groups(steps: Iterable[Step], most: int = MOST_CAUSES) -> list[FailureGroup]:

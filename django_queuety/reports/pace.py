@@ -62,7 +62,7 @@ def _samples(steps: Sequence[Step], now_us: int) -> dict[int, list[_Span]]:
     ranges = Q(pk__in=[])
     for step in steps:
         size = step.running + _LIVE_SAMPLE if step.status == StepStatus.RUNNING else _ENDED_SAMPLE
-        first = step.job_ids[0]
+        first = step.job_id(0)
         ranges |= Q(id__gte=first + max(0, step.next_index - size), id__lt=first + step.next_index)
     jobs = Job.objects.filter(ranges).order_by().values_list("step", "status", "started_us", "finished_us")
     samples = defaultdict(list)

@@ -9,7 +9,8 @@ from django.db.models import Case, TextField, Value, When
 from django.db.models.functions import Left, Length, Right, Substr
 from django.db.models.lookups import Exact
 
-from django_queuety import aggregates, codec
+from django_queuety import codec
+from django_queuety.codec import aggregates
 from django_queuety.codec.showing import LONGEST_ESCAPE, Missing, first_characters, show, show_start
 from django_queuety.models import Workflow
 

@@ -6,13 +6,13 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_queuety import conf
-from django_queuety.definition import DELIVERY, StepPlan
+from django_queuety.definition.plan import StepPlan
 from django_queuety.leases import Leases
 from django_queuety.models import Step, Workflow
 from django_queuety.reports import wording
-from django_queuety.reports.workers import Fleet
+from django_queuety.reports.workers import Fleet, describe_blocker
 from django_queuety.units import SECOND, to_us
-from django_queuety.vocabulary import ASIDES, RunStatus, StepKind, StepStatus
+from django_queuety.vocabulary import Pool, StepStatus, Wait
 
 _NOTICE_US = 2 * SECOND  # A shorter wait is a worker's ordinary delay.
 
@@ -25,38 +25,43 @@ class Reason:
 
     @property
     def needs_operator(self) -> bool:
-        return self.code in ("no_worker", "unimportable")
+        return self.code in ("no_worker", "worker_trouble", "unimportable", "blocked")
 
     def __str__(self) -> str:
         return self.sentence
 
 
-def plan_of(run: Workflow, step: Step) -> StepPlan:
-    return DELIVERY if step.kind == StepKind.SIGNAL else run.plan.step(step.position, step.kind)
-
-
 def why_waiting(run: Workflow, step: Step, fleet: Fleet) -> Reason | None:
-    """What holds back the run's current step, or its `on_failure` job. None if nothing does. It makes no query."""
+    """What holds back the run's current step, or its `on_failure` job. None if nothing does. It makes no query.
+
+    The engine has stored the step's own reason in `waits_for`. This adds what only the workers' rows can tell.
+    """
     if step.status != StepStatus.RUNNING:
         return None
-    if step.kind not in ASIDES:
-        if run.status == RunStatus.PAUSED:
-            return Reason("paused", _("The run is paused: no job starts until it is resumed."))
-        if run.cleanup:
-            return Reason("cleanup", _("The retry starts once the on_failure handler has finished."))
-    if step.started_us and step.started_us > fleet.now_us:
-        when = wording.ahead(step.started_us, fleet.now_us)
+    if step.waits_for == Wait.PAUSED:
+        return Reason("paused", _("The run is paused: no job starts until it is resumed."))
+    if step.waits_for == Wait.CLEANUP:
+        return Reason("cleanup", _("The retry starts once the on_failure handler has finished."))
+    if step.waits_for == Wait.DELAY and (start := step.not_before_us or 0) > fleet.now_us:
+        when = wording.ahead(start, fleet.now_us)
         return Reason("delayed", _("It was dispatched with a delay, and starts at %s.") % when)
-    return _lacks_worker(step, fleet) or _limit(step, plan_of(run, step), fleet.now_us)
+    return _lacks_worker(step, fleet) or _limit(step, run.plan_of(step), fleet.now_us)
 
 
 def _lacks_worker(step: Step, fleet: Fleet) -> Reason | None:
-    owners, live = set(Leases(step.leases).owners().values()), {worker.pk for worker in fleet.workers}
-    serving = fleet.workers if step.kind == StepKind.SIGNAL else fleet.serving(step.queue)
-    if not serving and (step.waiting or not owners & live):
+    owners = set(Leases(step.leases).owners().values())
+    holders = [worker for worker in fleet.workers if worker.pk in owners]
+    serving = fleet.workers if step.pool == Pool.SIGNAL else fleet.serving(step.queue)
+    if not serving and (step.waiting or not holders):
         return Reason("no_worker", _("No worker is serving the queue “%s”.") % step.queue)
-    if owners and not owners & live:
+    if owners and not holders:
         return Reason("worker_lost", _("The worker that held its jobs has gone silent, and another will take them."))
+    if any(worker.trouble for worker in holders) or (step.ready and all(worker.trouble for worker in serving)):
+        return Reason("worker_trouble", _("Its worker cannot record results. The worker's page says why."))
+    for worker in holders:
+        for blocker in worker.blockers:
+            if blocker.step_id == step.pk:
+                return Reason("blocked", describe_blocker(blocker))
     if step.unimportable_us is not None:
         end = step.unimportable_us + to_us(conf.get().IMPORT_GRACE)
         sentence = _("No worker has been able to import %(path)s; its jobs fail at %(when)s, after IMPORT_GRACE.")
@@ -65,28 +70,32 @@ def _lacks_worker(step: Step, fleet: Fleet) -> Reason | None:
 
 
 def _limit(step: Step, plan: StepPlan, now: int) -> Reason | None:
-    if not step.waiting:
-        return None
-    options, turn = plan.options, step.not_before_us or 0
-    if step.next_index == step.total and step.retry_us and step.retry_us > max(now, turn):
+    if step.waits_for == Wait.BACKOFF and (due := step.retry_us or 0) > now:
         sentence = ngettext(
             "%(count)s job is backing off until %(when)s.",
             "%(count)s jobs are backing off, the first until %(when)s.",
             step.waiting,
         )
-        values = {"count": wording.number(step.waiting), "when": wording.ahead(step.retry_us, now)}
-        return Reason("backoff", sentence % values)
-    if options.concurrency and step.running >= options.concurrency:
+        return Reason("backoff", sentence % {"count": wording.number(step.waiting), "when": wording.ahead(due, now)})
+    if step.waits_for == Wait.CONCURRENCY:
         sentence = _("It is at its limit of concurrency=%s: the next branch starts when one ends.")
-        return Reason("concurrency", sentence % options.concurrency, progressing=True)
-    values = {"key": plan.rate_key or "", "rate": options.rate_limit or "", "when": wording.ahead(turn, now)}
-    if options.rate_limit and turn > now + _NOTICE_US:
-        return Reason("rate_limit", _("Its next turn under rate_limit=%(rate)s on “%(key)s” is at %(when)s.") % values)
-    if options.rate_limit and turn > now - _NOTICE_US:
-        sentence = _("It is paced by rate_limit=%(rate)s on “%(key)s”.")
-        return Reason("rate_limit", sentence % values, progressing=True)
-    if plan.rate_key and turn > now:
-        return Reason("rate_key", _("RetryAfter has put the rate_key “%(key)s” on hold until %(when)s.") % values)
-    if not step.running and max(step.served_us, turn, step.retry_us or 0) < now - _NOTICE_US:
+        return Reason("concurrency", sentence % plan.options.concurrency, progressing=True)
+    if step.waits_for == Wait.TURN:
+        return _turn(step, plan, now)
+    if step.waiting and not step.running and max(step.served_us, step.retry_us or 0) < now - _NOTICE_US:
         return Reason("busy", _("Every worker on the queue “%s” is busy with other jobs.") % step.queue)
     return None
+
+
+def _turn(step: Step, plan: StepPlan, now: int) -> Reason:
+    """The time is the gate's next turn when the step joined its line. Others in the line may go first."""
+    turn, rate = step.not_before_us or now, plan.options.rate_limit
+    values = {"key": plan.rate_key or "", "rate": rate or "", "when": wording.ahead(turn, now)}
+    if rate and turn > now + _NOTICE_US:
+        sentence = _("It waits for its turn under rate_limit=%(rate)s on “%(key)s”, which is not before %(when)s.")
+        return Reason("rate_limit", sentence % values)
+    if rate:
+        return Reason("rate_limit", _("It is paced by rate_limit=%(rate)s on “%(key)s”.") % values, progressing=True)
+    if turn > now:
+        return Reason("rate_key", _("RetryAfter has put the rate_key “%(key)s” on hold until %(when)s.") % values)
+    return Reason("rate_key", _("RetryAfter has put the rate_key “%(key)s” on hold.") % values)

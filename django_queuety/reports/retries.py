@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_queuety import completion
+from django_queuety import completion, kinds
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.wording import number
-from django_queuety.vocabulary import LIVE, RunStatus, StepKind
+from django_queuety.vocabulary import LIVE, RETRYABLE
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,18 @@ class RetryPreview:
 
 def retry_preview(run: Workflow, step: Step) -> RetryPreview | None:
     """`step` is the run's current step. None unless the run has failed."""
-    if run.status != RunStatus.FAILED:
+    if run.status not in RETRYABLE:
         return None
     kept = step.succeeded
-    if step.kind == StepKind.REDUCER:
+    if kinds.named(step.kind).role is kinds.Role.SEQUEL:
         kept = Step.objects.filter(workflow=run, visit=step.visit).values_list("succeeded", flat=True).first() or 0
     return RetryPreview(step.failed, step.waiting, kept, step.running, _summary(step, kept), _obstacle(run, step))
 
 
 def _summary(step: Step, kept: int) -> str:
-    if step.kind == StepKind.THEN:
-        return _("runs the step “%s” again, keeps the state that it started with") % step.name
     keeps = ngettext("keeps %s result", "keeps %s results", kept) % number(kept)
-    if step.kind == StepKind.REDUCER:
-        return _("runs only the reducer of “%(step)s”, %(keeps)s") % {"step": step.name, "keeps": keeps}
+    if not (kind := kinds.named(step.kind)).fans_out:
+        return kind.describe_retry(step, keeps)
     values = {"failed": number(step.failed), "missing": number(step.waiting), "keeps": keeps}
     if step.waiting:
         return _("runs %(failed)s failed and %(missing)s missing branches, %(keeps)s") % values
@@ -47,7 +45,9 @@ def _summary(step: Step, kept: int) -> str:
 
 
 def _obstacle(run: Workflow, step: Step) -> str:
-    if not completion.can_retry(step.status, step.failed, step.total, run.plan.step(step.position, step.kind).needed):
+    if (plan := run.plan_of(step)).unreadable:
+        return _("Its stored definition cannot be read. Dispatch a new run.")
+    if not completion.can_retry(step.status, step.total, plan.needed):
         return _("No job could help, because the run did not fail in one. Dispatch a new run.")
     if run.unique_key is not None:
         holders = Workflow.objects.filter(name=run.name, unique_key=run.unique_key, status__in=LIVE)

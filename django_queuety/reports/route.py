@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from django_queuety.definition import StepPlan
+from django_queuety.definition.plan import StepPlan
 from django_queuety.models import Step, Workflow
 
 _MOST_STOPS = 40
@@ -38,12 +38,15 @@ class Route:
 
 def route(run: Workflow) -> Route:
     """It reads one number for each visit, of which there are at most MAX_TRANSITIONS."""
+    if run.plan.unreadable:
+        return Route([], 0, 0, [], {})
     visited = Step.objects.filter(workflow=run, number__lt=run.step_count).values_list("position", flat=True)
     positions, plans = list(visited) or [0], run.plan.steps
     visits, here = Counter(positions), positions[-1]
     first = max(0, min(here - _MOST_STOPS // 2, len(plans) - _MOST_STOPS))
     stops = [Stop(n, plan, visits[n], n == here) for n, plan in enumerate(plans[first : first + _MOST_STOPS], first)]
-    leaps = {visit: pair for visit, pair in enumerate(pairwise(positions), 2) if pair[1] != pair[0] + 1}
+    moves = enumerate(pairwise(positions), 2)
+    leaps = {visit: (source, target) for visit, (source, target) in moves if target != source + 1}
     jumps = [
         Jump(plans[source].name, plans[target].name, target <= source, count)
         for (source, target), count in Counter(leaps.values()).most_common(_MOST_JUMPS)

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 
 from django.db.models import QuerySet
 
-from django_queuety import db
-from django_queuety.engine.rows import RUNS
-from django_queuety.models import Step, Workflow
+from django_queuety import db, kinds
+from django_queuety.models import Workflow
 from django_queuety.reports.failures import FailureGroup, failure_groups
 from django_queuety.reports.reasons import Reason
 from django_queuety.reports.retries import RetryPreview, retry_preview
-from django_queuety.reports.steps import StepSummary, summarise
+from django_queuety.reports.steps import StepSummary, shown_steps, summarise
 from django_queuety.reports.workers import live_fleet
-from django_queuety.vocabulary import StepKind
+from django_queuety.store.tables import RUNS
 
 MOST_STEPS = 20
 
@@ -41,7 +40,7 @@ class RunReport:
     def earlier_visits(self) -> int:
         """Visits that are left out of `steps`."""
         first = self.steps[0].step
-        return first.visit - (first.kind not in (StepKind.REDUCER, StepKind.ON_FAILURE))
+        return first.visit - (kinds.named(first.kind).role is kinds.Role.VISIT)
 
 
 def light_runs() -> QuerySet[Workflow]:
@@ -56,7 +55,7 @@ def workflow_names(most: int) -> list[str]:
 def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_STEPS) -> RunReport:
     """`with_data` adds winners' items and outputs. Raises `Workflow.DoesNotExist` if the run was deleted meanwhile."""
     # No later rows than the run as it was read knows of, so that the report is of one moment.
-    rows = Step.every.filter(workflow=run, number__lt=run.step_count).exclude(kind=StepKind.SIGNAL).defer("argument")
+    rows = shown_steps().filter(workflow=run, number__lt=run.step_count).defer("argument")
     steps = list(rows.order_by("-number")[:most_steps])[::-1]
     if steps and steps[0].number > run.current_number:  # Many retries, each with its `on_failure` job.
         steps[:1] = rows.filter(number=run.current_number)

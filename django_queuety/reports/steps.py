@@ -3,19 +3,20 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from django.db.models import OuterRef, Q, Subquery
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 
-from django_queuety import completion
-from django_queuety.definition import StepPlan
+from django_queuety import completion, kinds
+from django_queuety.definition.plan import StepPlan
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import previews
 from django_queuety.reports.pace import Pace, elapsed_us, pace_of, paces
 from django_queuety.reports.previews import Preview
-from django_queuety.reports.reasons import Reason, plan_of, why_waiting
+from django_queuety.reports.reasons import Reason, why_waiting
 from django_queuety.reports.workers import Fleet
-from django_queuety.vocabulary import ForEachMode, RunStatus, StepKind, StepStatus
+from django_queuety.vocabulary import ForEachMode, RunStatus, StepStatus
 
-FAN_OUTS = (StepKind.FOR_EACH.value, StepKind.PARALLEL.value)
+FAN_OUTS = tuple(kind.name for kind in kinds.every() if kind.fans_out)
+_INTERNAL = tuple(kind.name for kind in kinds.every() if kind.is_internal)
 _WINNER_SHOWN = 600
 
 
@@ -56,7 +57,7 @@ def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: 
     held = StepStatus.RUNNING if run.status == RunStatus.PAUSED else None
     rates = paces([step for step in steps if step.kind in FAN_OUTS and step.status != held], now)
     for step in steps:
-        plan = plan_of(run, step)
+        plan = run.plan_of(step)
         pace = pace_of(step, plan.needed, rates[step.pk]) if step.pk in rates else None
         reason = why_waiting(run, step, fleet)
         summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winners.get(step.pk), reason))
@@ -65,7 +66,7 @@ def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: 
 
 def _winners(steps: Sequence[Step], with_data: bool) -> dict[int, Winner]:
     won = {
-        step.job_ids[0] + step.winner_index: (step, step.winner_index)
+        step.job_id(step.winner_index): (step, step.winner_index)
         for step in steps
         if step.kind in FAN_OUTS and step.winner_index is not None
     }
@@ -74,14 +75,23 @@ def _winners(steps: Sequence[Step], with_data: bool) -> dict[int, Winner]:
         columns = (previews.head(column, _WINNER_SHOWN) for column in ("stored_item", "stored_output"))
         for job_id, item, output in Job.objects.filter(pk__in=won).values_list("id", *columns):
             step, index = won[job_id]
-            is_parallel = step.kind == StepKind.PARALLEL
-            winners[step.pk] = Winner(
-                job_id,
-                index,
-                None if is_parallel else previews.preview(item, _WINNER_SHOWN),
-                previews.output_preview(output, _WINNER_SHOWN, is_state=is_parallel),
-            )
+            winners[step.pk] = Winner(job_id, index, *branch_previews(step, item, output, _WINNER_SHOWN))
     return winners
+
+
+def branch_previews(step: Step, item: str, output: str | None, limit: int) -> tuple[Preview | None, Preview | None]:
+    """Of a job's item and its output, where it has them. The two texts come from `previews.head`."""
+    kind = kinds.named(step.kind)
+    is_state = kind.output is not kinds.Output.VALUE
+    return (
+        previews.preview(item, limit) if kind.has_items else None,
+        None if output is None else previews.output_preview(output, limit, is_state=is_state),
+    )
+
+
+def shown_steps() -> QuerySet[Step]:
+    """The rows that belong on a run's page: all but the app's own bookkeeping."""
+    return Step.every.exclude(kind__in=_INTERNAL)
 
 
 def current_steps(runs: Collection[Workflow]) -> dict[int, Step]:

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+from django.utils.translation import gettext as _
+
 from django_queuety import db
+from django_queuety.blockers import Blocked, Blocker
 from django_queuety.leases import Leases
 from django_queuety.models import Step, Worker
 
 
 def now_us() -> int:
-    return int(db.borrow().query("SELECT NOW_US")[0][0])
+    [(now,)] = db.borrow().query("SELECT NOW_US")
+    return int(now)
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,20 @@ def held_steps(worker: Worker, most: int = 50) -> list[tuple[Step, int]]:
         tokens = [token for token, owner in leases.owners().items() if owner == worker.pk]
         held.append((step, sum(len(leases.held(token)) for token in tokens)))
     return held
+
+
+def describe_blocker(blocker: Blocker) -> str:
+    if blocker.blocks == Blocked.LOOP:
+        sentence = _(
+            "Branch %(index)s of “%(step_name)s” in run %(run_id)s blocks its event loop: %(handler)s does not await."
+        )
+    elif blocker.certain:
+        sentence = _(
+            "Branch %(index)s of “%(step_name)s” in run %(run_id)s stalls its process: %(handler)s holds the GIL."
+        )
+    else:
+        sentence = _(
+            "Branch %(index)s of “%(step_name)s” in run %(run_id)s is in a stalled process: "
+            "%(handler)s or a job beside it holds the GIL."
+        )
+    return sentence % blocker._asdict()

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from asgiref.sync import async_to_sync
-from django.apps import apps
 
 from django_queuety import context, db, signals
 from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import RetryAfter
+from django_queuety.models import Workflow
 from django_queuety.runner import cleanup, connections, forks, loops
 from django_queuety.runner.connections import JobConnections
 from django_queuety.runner.failures import describe, for_log
@@ -65,7 +65,7 @@ def _call_receivers(assignment: Assignment, index: int, names: list[str], detail
     signal = signals.BY_NAME[assignment.name]
     receivers = [
         (name, receiver)
-        for name, receiver in signal.named_receivers()
+        for name, receiver in signal.named_receivers(Workflow)
         if name == names[index] or (index == 0 and name not in names)
     ]
     job, own = context.running.get(), connections.current()
@@ -82,8 +82,7 @@ def _call_receiver(
     job: RunningJob, own: JobConnections, name: str, receiver: Callable[..., Any], details: dict[str, Any]
 ) -> None:
     assignment = job.lease.work.assignment
-    sender = apps.get_model("django_queuety", "Workflow")
-    run = sender.objects.filter(pk=assignment.workflow_id).first()
+    run = Workflow.objects.filter(pk=assignment.workflow_id, uid=assignment.run_uid).first()
     if run is None:
         return
     arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
@@ -92,7 +91,7 @@ def _call_receiver(
         receiver = partial(async_to_sync(forks.acall), receiver)
     try:
         try:
-            forks.call(receiver, signal=signals.BY_NAME[assignment.name], sender=sender, workflow=run, **arguments)
+            forks.call(receiver, signal=signals.BY_NAME[assignment.name], sender=Workflow, workflow=run, **arguments)
         finally:
             loops.disown()
         cleanup.require_commit(job, own)

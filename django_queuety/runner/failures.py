@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from django.db import Error
 
-from django_queuety import backoff, db
-from django_queuety.definition import HandlerPlan
+from django_queuety import db
+from django_queuety.definition import backoff
+from django_queuety.definition.plan import HandlerPlan
 from django_queuety.engine.messages import End, Failure
 from django_queuety.exceptions import DefinitionError, PermanentError, RetryAfter, SerializationError
-from django_queuety.options import class_path
 from django_queuety.runner import failure_log
 from django_queuety.runner.failure_log import for_log as for_log
-from django_queuety.text import storable
+from django_queuety.text import class_path, storable
 from django_queuety.units import to_delay
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 
 from django_queuety import context
+from django_queuety.definition.handlers import Handler
 from django_queuety.engine.messages import End, Outcome
-from django_queuety.handlers import Handler
 from django_queuety.runner import cleanup, connections, forks, loops
 from django_queuety.runner.atomic import run_atomically
 from django_queuety.runner.failures import NotStarted, classify, timed_out

@@ -13,15 +13,16 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F
 
 from django_queuety import context, db, start_context
-from django_queuety.engine.messages import End, Outcome, Reports
+from django_queuety.engine.agenda import Tick
+from django_queuety.engine.messages import AssignmentKey, End, Outcome, Reports
 from django_queuety.engine.presence import view_steps
-from django_queuety.engine.rows import StepRow
-from django_queuety.engine.tick import Engine, Tick
+from django_queuety.engine.tick import Engine
 from django_queuety.exceptions import QueuetyError
 from django_queuety.models import RateLimit, Workflow
 from django_queuety.runner import Lease, RunningJob, Work, arun, connections, run
 from django_queuety.runner.connections import JobConnections, Loan
 from django_queuety.start_context import StartContext
+from django_queuety.store.rows import LockedStep
 from django_queuety.testing.loans import DrainLoan
 from django_queuety.testing.sync_calls import CallingThread
 from django_queuety.units import SECOND
@@ -46,7 +47,7 @@ class InlineWorker:
         self._starts = Counter[tuple[int, str, str, int]]()
         self._endless = ""  # Why it gives up. It first records what it holds, so that a later drain can go on.
         self._reports: Reports = {}
-        self._works: dict[tuple[int, int], Work] = {}
+        self._works: dict[AssignmentKey, Work] = {}
         self._tasks: dict[asyncio.Task[Outcome], RunningJob] = {}
 
     def finish(self) -> int:
@@ -75,7 +76,7 @@ class InlineWorker:
             return {}
         return {pool.value: _STEPS for pool in Pool if pool != Pool.ASYNC or len(self._tasks) < _ASYNC_SLOTS}
 
-    def allot(self, offers: list[tuple[StepRow, int]]) -> list[int]:
+    def allot(self, offers: list[tuple[LockedStep, int]]) -> list[int]:
         slots, counts = _ASYNC_SLOTS - len(self._tasks), []
         top = max((step.priority for step, available in offers if available), default=0)
         for step, available in offers:
@@ -95,7 +96,7 @@ class InlineWorker:
         self._reports = tick.unrecorded
         self._works = {key: work for key, work in self._works.items() if key[0] in tick.views}
         awaiting = []
-        for claim in tick.claims:
+        for claim in tick.leases:
             lease = Lease(self._works.setdefault(claim.assignment.identity, Work(claim.assignment)), claim.token)
             jobs = [RunningJob(lease, *branch) for branch in claim.branches]
             if claim.assignment.plan.pool == Pool.ASYNC:
@@ -172,7 +173,7 @@ class InlineWorker:
         plan = job.lease.work.assignment.plan
         if job.started_us and plan.pool != Pool.SIGNAL:
             self._attempts += 1
-            self._starts[key := (job.workflow_id, job.step, plan.kind, job.index)] += 1
+            self._starts[key := (job.workflow_id, job.step, plan.kind.name, job.index)] += 1
             if self._starts[key] > self._max_repeats:
                 self._endless = (
                     f"step {job.step!r} of run {job.workflow_id} has started more than {self._max_repeats:,} times. "

@@ -1,31 +1,28 @@
 """The coordinator's dealings with the database, and when each is due."""
 
-import logging
 import selectors
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import Error
 
-from django_queuety import conf, db
-from django_queuety.engine import presence
+from django_queuety import blockers, conf, db, job_ids
+from django_queuety.engine import gates, presence
 from django_queuety.engine.messages import Outcome, Reports
 from django_queuety.engine.tick import Engine
-from django_queuety.text import printable
 from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.vocabulary import WORK_CHANNEL, WORK_STOPPED
 from django_queuety.worker.capacity import MOST_CLAIMED, Capacity
 from django_queuety.worker.config import WorkerConfig
+from django_queuety.worker.heartbeat import Heartbeat
 from django_queuety.worker.lease_part import LeasePart
 from django_queuety.worker.log import TickLog
 from django_queuety.worker.supervisor import Supervisor
 from django_queuety.worker.tick_timer import TickTimer
-
-logger = logging.getLogger("django_queuety")
+from django_queuety.worker.trouble import Trouble
 
 _WATCH_US = SECOND // 4  # How often it asks whether its jobs are still wanted, notifications aside.
 _UNHEARD_POLL_US = SECOND // 10  # Behind a pooler, where no notification arrives.
-_MOST_BACKOFF_US = 2 * SECOND
 
 
 class Bookkeeper:
@@ -39,28 +36,28 @@ class Bookkeeper:
         self._selector = selector
         self._capacity = Capacity(config, self.supervisor.room)
         self._engine = Engine(self.session, identity.id, self._capacity)
-        self._timeout_us = to_us(conf.get().WORKER_TIMEOUT)
+        self._heartbeat = Heartbeat(self.session, identity)
+        self._trouble = Trouble(self._heartbeat.timeout_us)
 
         self._idle = False  # Its last tick found nothing to claim.
         self._connected = False
+        self._has_mended_lines = False
         self._descriptor: int | None = None
-        self._backoff_us = 0
         self._timer = TickTimer()
-        self._beat_us = self._watch_us = self._resume_us = monotonic_us()  # When each is next due.
-        self._last_beat_us: int | None = None
-        self._beating_since_us = monotonic_us()
+        self._watch_us = monotonic_us()  # When it next asks whether its jobs are still wanted.
+        self._told = ("", "")  # The `_news` of its last heartbeat.
 
     def due_us(self) -> int:
-        watch = self._watch_us if any(self.supervisor.parts()) else self._beat_us
-        return max(self._resume_us, min(self._timer.due_us, self._beat_us, watch))
+        watch = self._watch_us if any(self.supervisor.parts()) else self._heartbeat.due_us
+        return max(self._trouble.resume_us, min(self._timer.due_us, self._heartbeat.due_us, watch))
 
     def hurry(self) -> None:
         self._timer.hurry()
-        self._beat_us = monotonic_us()
+        self._heartbeat.due_us = monotonic_us()
 
     def work(self) -> None:
         """Do what is due. After a fault it keeps its results, and tries again later."""
-        if monotonic_us() >= self._resume_us:
+        if monotonic_us() >= self._trouble.resume_us:
             with self._surviving_faults():
                 self._work()
 
@@ -77,22 +74,14 @@ class Bookkeeper:
     def _surviving_faults(self) -> Iterator[None]:
         try:
             yield
-        except db.Busy:
+        except db.Busy as error:
             if self.session.single_writer:  # The job that holds the lock may be the one to stop.
                 self.supervisor.revoke_expired()
             self._timer.on_busy()
+            self._trouble.on_busy(error)
         except Error as error:
-            if not self._backoff_us:
-                logger.warning("Lost the database, and will keep trying: %s", printable(" ".join(str(error).split())))
+            (self._trouble.on_outage if self.session.is_outage(error) else self._trouble.on_error)(error)
             self.disconnect()
-            # It must be back before a worker that was quicker to reconnect starts to judge the others.
-            most = min(_MOST_BACKOFF_US, self._timeout_us // 4)
-            self._backoff_us = min(max(2 * self._backoff_us, SECOND // 20), most)
-            self._resume_us = monotonic_us() + self._backoff_us
-        else:
-            if self._backoff_us:
-                logger.info("The database is back.")
-                self._backoff_us = 0
 
     def disconnect(self) -> None:
         if self._descriptor is not None:
@@ -107,8 +96,11 @@ class Bookkeeper:
                 self._selector.register(self._descriptor, selectors.EVENT_READ)
             self.hurry()
         self._hear()
-        if monotonic_us() >= self._beat_us:
+        if monotonic_us() >= self._heartbeat.due_us or self._news() != self._told:
             self._beat()
+        if not self._has_mended_lines:
+            gates.mend_lines(self.session)
+            self._has_mended_lines = True
         if self.supervisor.gained_room or monotonic_us() >= self._timer.due_us:
             self._tick()
         if monotonic_us() >= self._watch_us:
@@ -125,28 +117,20 @@ class Bookkeeper:
             else:
                 self._timer.on_hint()
 
+    def _news(self) -> tuple[str, str]:
+        """What is worth a heartbeat as soon as it changes: why the worker cannot record, and who blocks it."""
+        return self._trouble.reason or self._engine.faults.trouble, blockers.dump(self.supervisor.blockers())
+
     def _beat(self) -> None:
-        parts = list(self.supervisor.parts())
-        running = sum(len(part.pending) for part in parts)
-        presence.beat(self.session, self._identity, running=running, stopping=self.stopping)
-        now = monotonic_us()
-        silence = 0 if self._last_beat_us is None else now - self._last_beat_us
-        if silence > self._timeout_us:
-            logger.warning(
-                "No heartbeat got through for %.0f s. Others may have taken over this worker's jobs.", silence / SECOND
-            )
-        if self._last_beat_us is None or silence > self._timeout_us // 2:
-            self._beating_since_us = now
-        self._last_beat_us = now
-        # An outage silences everyone, so only a worker that was heard all along may judge the others.
-        judge = now - self._beating_since_us >= self._timeout_us
-        for name in presence.dismiss_silent(self.session) if judge else ():
-            logger.warning("Worker %s has been silent for WORKER_TIMEOUT. Reclaiming its jobs.", printable(name))
-        in_hand = {part.key for part in parts} | self.reports.keys()
-        if strays := presence.find_strays(self.session, self._identity.id, in_hand, judge_others=judge):
+        pending = [(part.key, part.pending) for part in self.supervisor.parts()]
+        running, news = sum(len(indexes) for _, indexes in pending), self._news()
+        pending += [(key, {outcome.index for outcome in outcomes}) for key, outcomes in self.reports.items()]
+        jobs = (job_ids.first_of(key.step_id) + index for key, indexes in pending for index in indexes)
+        condition = presence.Condition(running, self.stopping, *news)
+        if strays := self._heartbeat.beat(condition, {key for key, _ in pending}, jobs):
             self.reports |= strays
             self._timer.hurry()
-        self._beat_us = now + self._timeout_us // 6
+        self._told = news
         self._engine.cache.trim()
         self.log.summarise()
 
@@ -163,12 +147,13 @@ class Bookkeeper:
     def _tick(self) -> None:
         began = monotonic_us()
         tick = self._engine.tick(self.reports, self._timer.wait_for)
-        tick.again |= sum(len(claim.branches) for claim in tick.claims) >= MOST_CLAIMED
+        self._trouble.on_tick()
+        tick.again |= sum(len(lease.branches) for lease in tick.leases) >= MOST_CLAIMED
         self.reports = tick.unrecorded
-        self.supervisor.gained_room, self._idle = False, not tick.claims
+        self.supervisor.gained_room, self._idle = False, not tick.leases
         self._timer.after(tick, began, self._poll_us())
         self.supervisor.apply(tick.views, self._identity.id)
-        self.supervisor.place(tick.claims, self._capacity.costs)
+        self.supervisor.place(tick.leases, self._capacity.costs)
         self.supervisor.send()
         for setback in tick.setbacks:
             if setback.step.unimportable_us is not None and not setback.final:

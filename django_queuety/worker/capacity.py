@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from django_queuety.definition import StepPlan
+from django_queuety.definition.plan import StepPlan
 from django_queuety.engine.messages import End, Outcome
-from django_queuety.engine.record import IMPORT_RETRY_US
-from django_queuety.engine.rows import StepRow
+from django_queuety.engine.setbacks import IMPORT_RETRY_US
+from django_queuety.store.rows import LockedStep
 from django_queuety.units import monotonic_us
-from django_queuety.vocabulary import Pool
 from django_queuety.worker.allotment import HEADROOM, SLOT, Bid, Budget, divide_up, share_out
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.lease_part import LeasePart
@@ -102,7 +101,7 @@ class Capacity:
                 limits[pool] = min(max(2 * self._served[pool], few), _MOST_STEPS)
         return limits
 
-    def allot(self, offers: list[tuple[StepRow, int]]) -> list[int]:
+    def allot(self, offers: list[tuple[LockedStep, int]]) -> list[int]:
         room = self._room()
         bids: dict[int, Bid] = {}
         by_pool: dict[str, list[Bid]] = defaultdict(list)
@@ -121,7 +120,7 @@ class Capacity:
         )
         return [bid.granted for bid in bids.values()]
 
-    def _cost(self, step: StepRow, available: int) -> int:
+    def _cost(self, step: LockedStep, available: int) -> int:
         speed = self._speeds.get(step.plan.path)
         if speed is None or speed.mean_us > _SLOW_US or not step.plan.may_prefetch:
             return SLOT
@@ -130,12 +129,8 @@ class Capacity:
             divide_up(SLOT, speed.samples),  # A few quick samples do not earn a deep prefetch.
             self._slots[step.pool] * SLOT // _MOST_JOBS,
         )
-        if available and step.pool != Pool.SIGNAL and _state_bytes(step) > LARGE_STATE_BYTES:
+        if available and (step.state_bytes or 0) > LARGE_STATE_BYTES:
             # Its jobs fill a slot between them, so a worker holds no more large states than it has slots.
             # The jobs of a wide step share one state, and are prefetched as usual.
             cost = max(cost, divide_up(SLOT, available))
         return min(cost, SLOT)
-
-
-def _state_bytes(step: StepRow) -> int:
-    return sum(map(len, step.run.contents.state.values()))

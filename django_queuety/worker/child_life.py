@@ -15,9 +15,9 @@ import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
-from django_queuety.worker import connections, launch, log
+from django_queuety.worker import launch
 from django_queuety.worker.channel import Channel
-from django_queuety.worker.child import Child
+from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.janitor import kill_tree, stop_signals
 from django_queuety.worker.protocol import Start, Surroundings
 from django_queuety.worker.slots import Slots
@@ -33,10 +33,7 @@ def main() -> NoReturn:
             _set_up_django(start.surroundings)
         _leave_stopping_to_the_coordinator()
         _keep_forks_out(channel, slots)
-        connections.tune(start.config.id)
-        log.configure(start.config.verbosity)
-        gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
-        dismissed = Child(channel, slots, start.config).serve()
+        dismissed = _serve(channel, slots, start.config)
     except BaseException:
         try:
             traceback.print_exc()
@@ -47,6 +44,17 @@ def main() -> NoReturn:
         kill_tree(os.getpid())
         _exit_at_once(1)
     _exit_with_hooks()
+
+
+def _serve(channel: Channel, slots: Slots, config: WorkerConfig) -> bool:
+    # These need the models, and a bare interpreter imports this module before it has set Django up.
+    from django_queuety.worker import connections, log
+    from django_queuety.worker.child import Child
+
+    connections.tune(config.id)
+    log.configure(config.verbosity)
+    gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
+    return Child(channel, slots, config).serve()
 
 
 def _wait_for_start(channel: Channel) -> Start:

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from django_queuety.engine.changes import Setback
-from django_queuety.engine.tick import Tick
+from django_queuety.engine.agenda import Tick
+from django_queuety.engine.setbacks import Setback
 from django_queuety.runner.failure_log import QUIET_US, Logged, Repeated, for_log, level, verdict
 from django_queuety.text import printable
 from django_queuety.units import monotonic_us
@@ -44,10 +44,10 @@ class TickLog:
             self._write_setback(setback)
         for run in tick.ended_runs:
             if run.status == RunStatus.FAILED:
-                logger.error("Run %s (%s) failed. %s", run.id, run.name, printable(str(run.extra["error"])))
+                logger.error("Run %s (%s) failed. %s", run.id, run.name, printable(str(run.error)))
             else:
                 logger.info("Run %s (%s) completed.", run.id, run.name)
-        for claim in tick.claims if logger.isEnabledFor(logging.DEBUG) else ():
+        for claim in tick.leases if logger.isEnabledFor(logging.DEBUG) else ():
             logger.debug(
                 "Claimed %d of run %s, step %s.",
                 len(claim.branches),

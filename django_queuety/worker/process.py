@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum
 
 import psutil
 
+from django_queuety.blockers import Blocked
 from django_queuety.engine.messages import Branch, LeaseKey, Outcome
 from django_queuety.units import SECOND
 from django_queuety.vocabulary import Pool
@@ -27,11 +27,6 @@ _CHEAP, _CHEAP_START_WITHIN_US = SLOT // 20, SECOND // 5  # A deep prefetch that
 _FORGET_AFTER_US = 60 * SECOND
 _LASTING_US = SECOND  # A stall that the coordinator has watched for this long is more than a busy machine's.
 _REAP_SECONDS = 5
-
-
-class Blocked(StrEnum):
-    LOOP = "loop"  # An async handler does not await, so no other async job of its process runs.
-    PROCESS = "process"  # Something holds the GIL, so nothing else in its process runs.
 
 
 @dataclass(slots=True)

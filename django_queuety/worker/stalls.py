@@ -1,37 +1,18 @@
 """Naming the jobs that keep their neighbours from running."""
 
 import logging
-from typing import NamedTuple
 
+from django_queuety.blockers import Blocked, Blocker
 from django_queuety.text import printable
 from django_queuety.units import SECOND
-from django_queuety.worker.process import Blocked, ChildProcess, Stall
+from django_queuety.worker.process import ChildProcess, Stall
 from django_queuety.worker.protocol import LoopBlocked
 from django_queuety.worker.slots import JobKey
-
-__all__ = ["Blocked", "Blocker", "StallLog", "blockers_in"]
 
 logger = logging.getLogger("django_queuety")
 
 _QUIET_US = 30 * SECOND  # For this long after a handler is named, its next stalls are not logged.
 _MOST_NAMED = 10
-
-
-class Blocker(NamedTuple):
-    """A running job that keeps others from running."""
-
-    run_id: int
-    step_id: int
-    step_name: str
-    index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody needs.
-    handler: str
-    pid: int
-    blocks: Blocked
-    since_us: int  # On the clock of `units.monotonic_us`.
-    certain: bool  # False if it is one of several that were running when their process stopped answering.
-
-    def __str__(self) -> str:
-        return printable(f"run {self.run_id}, step {self.step_name}, branch {self.index} ({self.handler})")
 
 
 def blockers_in(child: ChildProcess) -> list[Blocker]:

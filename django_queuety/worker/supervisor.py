@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from django_queuety.engine.messages import Branch, Claim, End, Failure, LeaseKey, StepView
+from django_queuety.blockers import Blocker
+from django_queuety.engine.messages import Branch, End, Failure, Lease, LeaseKey, StepView
 from django_queuety.units import SECOND, monotonic_us, to_us
 from django_queuety.worker import placement, timeouts
 from django_queuety.worker.allotment import SLOT
@@ -20,7 +21,7 @@ from django_queuety.worker.log import counted
 from django_queuety.worker.process import ChildProcess
 from django_queuety.worker.protocol import Interrupted, LoopBlocked, Ready, Results, Retire, Spoiled, Verdict
 from django_queuety.worker.roster import Roster
-from django_queuety.worker.stalls import Blocker, StallLog, blockers_in
+from django_queuety.worker.stalls import StallLog, blockers_in
 
 logger = logging.getLogger("django_queuety")
 
@@ -63,7 +64,7 @@ class Supervisor:
     def room(self) -> Room:
         return placement.room(self._config, self.roster.children, [suspect.part for suspect in self._suspects])
 
-    def place(self, leases: list[Claim], costs: Mapping[int, int]) -> None:
+    def place(self, leases: list[Lease], costs: Mapping[int, int]) -> None:
         """Spread new leases over the children that have most room. `costs` has each step's cost of one job."""
         present, now = self.step_ids(), monotonic_us()
         for lease in leases:

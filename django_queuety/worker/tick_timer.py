@@ -1,6 +1,6 @@
 """When a worker's next tick is due."""
 
-from django_queuety.engine.tick import Tick
+from django_queuety.engine.agenda import Tick
 from django_queuety.units import SECOND, monotonic_us
 from django_queuety.vocabulary import READY_GAP_US
 
@@ -59,5 +59,5 @@ class TickTimer:
         if began_us < self._look_again_us:
             # Late enough that a tick which comes anyway usually does for it.
             self._wanted_us = min(self._wanted_us, self._look_again_us + 2 * READY_GAP_US)
-        runs = {claim.assignment.workflow_id for claim in tick.claims if claim.assignment.plan.may_prefetch}
+        runs = {claim.assignment.workflow_id for claim in tick.leases if claim.assignment.plan.may_prefetch}
         self._rest_until_us = began_us + _CROWDED_PERIOD_US if len(runs) > 2 and not tick.again else now

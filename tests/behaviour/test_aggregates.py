@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from django_queuety import PermanentError, QueuetyError, aggregates, current_job, retry_workflow
+from django_queuety import PermanentError, QueuetyError, current_job, retry_workflow
 from django_queuety.models import Job, Workflow
+from django_queuety.models import results as reading
 from tests.behaviour.common import counts, echo, errors, fan_out, finished, outputs, run_items
 
 pytestmark = pytest.mark.django_db
@@ -157,7 +158,7 @@ def test_a_later_fan_out_takes_its_items_from_results(handler, width):
 
 @pytest.fixture
 def streamed(monkeypatch):
-    monkeypatch.setattr(aggregates, "_PAGE_ROWS", 2)
+    monkeypatch.setattr(reading, "_PAGE_ROWS", 2)
     return run_items(list("spppsssp"), stream_results=True, max_failures=4)
 
 

@@ -10,7 +10,8 @@ import pytest
 from django.db.models import F
 from freezegun import freeze_time
 
-from django_queuety import QueuetyError, RetryAfter, backoff, current_job, retry_workflow, workflow
+from django_queuety import QueuetyError, RetryAfter, current_job, retry_workflow, workflow
+from django_queuety.definition import backoff
 from django_queuety.models import Job, Step
 from django_queuety.testing import drain
 from tests.behaviour.common import (

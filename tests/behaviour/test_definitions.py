@@ -7,7 +7,8 @@ from datetime import timedelta
 import pytest
 
 import django_queuety
-from django_queuety import DefinitionError, ForEachMode, QueuetyError, options, workflow
+from django_queuety import DefinitionError, ForEachMode, QueuetyError, workflow
+from django_queuety.definition import options
 from django_queuety.models import Workflow
 from tests.behaviour.common import echo, echo_async, fan_out, finished, nothing
 

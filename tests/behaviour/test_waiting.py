@@ -10,8 +10,8 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections, transaction
 
-from django_queuety import QueuetyError, cancel_workflow, pause_workflow, waiting, workflow
-from django_queuety.models import Workflow
+from django_queuety import QueuetyError, cancel_workflow, pause_workflow, workflow
+from django_queuety.models import Workflow, waiting
 from django_queuety.testing import drain
 from tests.behaviour.common import echo, fan_out, finished, outputs
 from tests.support import wait_until
@@ -103,11 +103,11 @@ def test_a_stream_of_new_waiters_never_blocks_the_watcher(transactional_db, monk
         reads.append(1)
         if len(reads) > 1000:
             return read(session, run_ids)
-        with waiting._watcher.watching(run.pk):
+        with waiting._watcher.watching(run):
             return {}
 
     monkeypatch.setattr(waiting, "_read_ended", read_and_wait_again)
-    with waiting._watcher.watching(run.pk) as future:
+    with waiting._watcher.watching(run) as future:
         assert future.result(30)["status"] == "completed"
 
 

@@ -14,10 +14,9 @@ from itertools import accumulate
 from django.db.models import Count, Max, Sum
 
 from django_queuety.models import Workflow
-from django_queuety.vocabulary import ASIDES
 from tests.app.models import Account, Entry, SignalRecord
 from tests.chaos import flows
-from tests.support.invariants import check_run, read_runs
+from tests.support.invariants import ASIDES, check_run, read_runs
 
 HEADINGS = (
     "runs stuck",

@@ -9,9 +9,9 @@ from django.db.models.signals import pre_delete
 
 from django_queuety import QueuetyError, cancel_workflow, pause_workflow, retry_workflow
 from django_queuety import db as database
-from django_queuety.engine import prune
 from django_queuety.models import Attempt, Job, RateLimit, Step, Workflow
 from django_queuety.reports.workers import now_us
+from django_queuety.store import prune
 from django_queuety.testing import drain
 from tests.commands import flows
 from tests.support.waiting import PATIENCE, wait_until

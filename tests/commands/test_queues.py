@@ -6,7 +6,7 @@ from django.db.models import F
 
 from django_queuety import db as database
 from django_queuety import pause_workflow
-from django_queuety.engine.presence import Identity, beat
+from django_queuety.engine.presence import Condition, Identity, beat
 from django_queuety.models import Job, Step, Worker
 from django_queuety.testing import drain
 from django_queuety.units import SECOND
@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 
 
 def register(number, *queues, stopping=False, host="here"):
-    beat(database.borrow(), Identity(number, host, 1, queues, 1, 1, 1), running=0, stopping=stopping)
+    beat(database.borrow(), Identity(number, host, 1, queues, 1, 1, 1), Condition(stopping=stopping))
 
 
 def default(queuety):

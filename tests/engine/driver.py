@@ -30,7 +30,7 @@ def reports_for(claims, end=End.SUCCEEDED, payload=None):
     """The same outcome, as of now, for every branch of the claims."""
     now, reports = monotonic_us(), {}
     for claim in claims:
-        nothing = "null" if claim.assignment.plan.kind == "for_each" else ""
+        nothing = "null" if claim.assignment.plan.kind.name == "for_each" else ""
         given = payload or (nothing if end == End.SUCCEEDED else BROKEN)
         reports[claim.key] = [Outcome(index, end, given, now, now) for index, _, _ in claim.branches]
     return reports
@@ -61,4 +61,4 @@ class Driver:
         return self.engine.tick(reports or {}, wait_for)
 
     def beat(self):
-        presence.beat(self.session, presence.Identity(self.id, "test", 0, (), 1, 1, 1), running=0, stopping=False)
+        presence.beat(self.session, presence.Identity(self.id, "test", 0, (), 1, 1, 1), presence.Condition())

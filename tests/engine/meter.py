@@ -11,10 +11,11 @@ from unittest import mock
 from django.db import connection
 from psycopg import ClientCursor
 
-from django_queuety.db.wire import Wire, numbered, to_parameter
+from django_queuety.db.dialect import translate
+from django_queuety.db.wire import LIBPQ, Wire, to_parameter
 
 _PLANNED = re.compile(r"\s*(SELECT|UPDATE|INSERT|DELETE|WITH)\b")
-_PARTIAL = re.compile("queuety_(step_(ready|queue|wake|busy)|job_)")  # Indexes that hold only the rows wanted.
+_PARTIAL = re.compile("queuety_(step_(ready|queue|wake|busy|gate)|job_)")  # Indexes that hold only the rows wanted.
 _BIG_TABLES = tuple(f"django_queuety_{name}" for name in ("workflow", "step", "job", "attempt"))
 
 
@@ -25,13 +26,13 @@ def measure(*sessions):
 @contextmanager
 def round_trips():
     """On PostgreSQL: gives a list that gains the statements of each round trip, a list at a time."""
-    trips, send = [], Wire.send
+    trips, send = [], Wire.send_all
 
     def note(wire, statements):
         trips.append([sql for sql, _ in statements])
         return send(wire, statements)
 
-    with mock.patch.object(Wire, "send", note):
+    with mock.patch.object(Wire, "send_all", note):
         yield trips
 
 
@@ -44,25 +45,26 @@ class PlanMeter:
 
     @contextmanager
     def watching(self, sessions):
-        send = Wire.send
+        send = Wire.send_all
 
         def explain_first(wire, statements):
+            rows = []
             for sql, params in statements:
                 if _PLANNED.match(sql):
                     self._explain(wire, sql, params)
-                rows = send(wire, [(sql, params)])
+                rows += send(wire, [(sql, params)])
             return rows
 
-        with mock.patch.object(Wire, "send", explain_first):
+        with mock.patch.object(Wire, "send_all", explain_first):
             yield self
 
     def _explain(self, wire, sql, params):
         """Through the engine's own prepared statement if it has one, so that a stale plan shows."""
         raw, idle = ClientCursor(wire.connection), wire.is_idle
-        body, names = numbered(sql)
+        body, names = translate(sql, LIBPQ)
         handle = wire._prepared.get(sql, b"meter").decode()
         if handle == "meter":
-            raw.execute(b"PREPARE meter AS " + body)
+            raw.execute(f"PREPARE meter AS {body}")
         raw.execute("BEGIN" if idle else "SAVEPOINT meter")
         call = f"EXECUTE {handle}({', '.join(['%s'] * len(names))})" if names else f"EXECUTE {handle}"
         values = [to_parameter(params[name]) for name in names]

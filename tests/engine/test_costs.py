@@ -9,9 +9,9 @@ from django_queuety import db, workflow
 from django_queuety.engine import presence
 from django_queuety.engine.messages import End
 from django_queuety.engine.stamp import stamp
+from django_queuety.job_ids import STRIDE
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.units import SECOND
-from django_queuety.vocabulary import JOB_STRIDE
 from tests.engine.driver import branch, reducer, reports_for, single
 from tests.engine.meter import measure, round_trips
 
@@ -50,7 +50,7 @@ def multiply(transactional_db):
         if jobs:
             owner, index = f"({first} + n / {jobs})", f"(n - n / {jobs} * {jobs})"
             job = step.jobs.first()
-            copy_rows(job, 0, count * jobs, id=f"{owner} * {JOB_STRIDE} + {index}", step_id=owner, index=index)
+            copy_rows(job, 0, count * jobs, id=f"{owner} * {STRIDE} + {index}", step_id=owner, index=index)
 
     yield multiply
     with connection.cursor() as cursor:  # The copies are not for the invariant checker.
@@ -60,7 +60,7 @@ def multiply(transactional_db):
 
 def finish(worker, claims):
     while claims:
-        claims = worker.tick(reports_for(claims), slots=AMPLE).claims
+        claims = worker.tick(reports_for(claims), slots=AMPLE).leases
 
 
 def exercise(worker):
@@ -73,8 +73,8 @@ def exercise(worker):
     ]
     with measure(worker.session, db.borrow()) as meter:
         worker.beat()
-        claims = worker.tick(slots=AMPLE).claims
-        claims = worker.tick(reports_for(claims, End.FAILED), slots=AMPLE, wait_for=claims[0].assignment.step_id).claims
+        claims = worker.tick(slots=AMPLE).leases
+        claims = worker.tick(reports_for(claims, End.FAILED), slots=AMPLE, wait_for=claims[0].assignment.step_id).leases
         assert not presence.find_strays(worker.session, worker.id, {claim.key for claim in claims}, judge_others=True)
         presence.view_steps(worker.session, [claim.assignment.step_id for claim in claims])
         [atomic] = [claim for claim in claims if claim.assignment.plan.atomic]
@@ -104,7 +104,7 @@ def test_finished_jobs_and_delayed_runs_cost_nothing(driver, multiply, queues):
     empty = exercise(veteran)
     assert not empty.scans, "\n".join(empty.scans)
     finished = fan_out().dispatch({"items": [0]})
-    finish(veteran, veteran.tick(slots=1).claims)
+    finish(veteran, veteran.tick(slots=1).leases)
     multiply(finished, 10_000, jobs=10)
     multiply(fan_out().dispatch({"items": [0]}, delay=3600), 10_000)
     assert_no_dearer(exercise(veteran), empty)  # It made its plans while the tables were empty.
@@ -117,12 +117,12 @@ def test_plans_made_from_a_new_site_s_statistics_do_no_harm_later(driver, multip
     worker = driver()
     for _ in range(earlier_runs):
         fan_out().dispatch({"items": [0]})
-    finish(worker, worker.tick(slots=AMPLE).claims)
+    finish(worker, worker.tick(slots=AMPLE).leases)
     with connection.cursor() as cursor:
         cursor.execute("VACUUM ANALYZE")
     empty = exercise(worker)
     finished = fan_out().dispatch({"items": [0]})
-    finish(worker, worker.tick(slots=1).claims)
+    finish(worker, worker.tick(slots=1).leases)
     multiply(finished, 5_000, jobs=4)
     assert_no_dearer(exercise(worker), empty)
 
@@ -136,7 +136,7 @@ def test_a_backlog_is_neither_sorted_nor_walked(driver, multiply, queues, crowde
         for _ in range(4):
             fan_out(priority=1).dispatch({"items": [0]})
         with measure(worker.session) as meter:
-            assert len(worker.tick(slots=4).claims) == 4
+            assert len(worker.tick(slots=4).leases) == 4
         return meter
 
     short = claim_four()
@@ -150,15 +150,15 @@ def test_a_claim_costs_the_same_late_in_a_wide_step_with_many_retries_waiting(dr
 
     def one_round():
         with measure(worker.session) as meter:
-            claims = worker.tick(slots=4).claims
+            claims = worker.tick(slots=4).leases
             worker.tick(reports_for(claims))
         assert [attempt for _, _, attempt in claims[0].branches] == [2] * 4
         return meter
 
-    worker.tick(reports_for(worker.tick(slots=4).claims, End.FAILED))
+    worker.tick(reports_for(worker.tick(slots=4).leases, End.FAILED))
     early = one_round()
-    finish_some = worker.tick(slots=4_000).claims
-    worker.tick(reports_for(worker.tick(reports_for(finish_some), slots=4_000).claims, End.FAILED))
+    finish_some = worker.tick(slots=4_000).leases
+    worker.tick(reports_for(worker.tick(reports_for(finish_some), slots=4_000).leases, End.FAILED))
     assert_no_dearer(one_round(), early)
 
 
@@ -179,16 +179,16 @@ def test_an_old_snapshot_does_not_slow_claims_with_each_branch_done(driver):
 
     def one_round():
         with measure(worker.session) as meter:
-            worker.tick(reports_for(worker.tick(slots=10).claims))
+            worker.tick(reports_for(worker.tick(slots=10).leases))
         return meter
 
     with old_snapshot():
         early, claims = one_round(), []
         for _ in range(19):
-            claims = worker.tick(reports_for(claims), slots=1000).claims
+            claims = worker.tick(reports_for(claims), slots=1000).leases
         worker.tick(reports_for(claims))
         assert_no_dearer(one_round(), early)
-        finish(worker, worker.tick(slots=AMPLE).claims)
+        finish(worker, worker.tick(slots=AMPLE).leases)
     run.refresh_from_db()
     assert [entry["item"] for entry in run.state["found"]["results"]] == list(range(20_000))
 
@@ -199,7 +199,7 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
     counts, reports = [], {}
     for end in [*ends, None]:
         with round_trips() as trips:
-            claims = worker.tick(reports, slots=AMPLE).claims
+            claims = worker.tick(reports, slots=AMPLE).leases
         refills = [trip for trip in trips if "nextval" in trip[-1]]  # Step ids come in growing blocks, up to 256.
         assert len(refills) <= 5
         counts.append((len(trips) - len(refills), sum(map(len, trips)) - len(refills)))

@@ -262,9 +262,9 @@ class Machine(RuleBasedStateMachine):
             tick = driver.tick(reports, slots=room)
             assert not tick.unrecorded and tick.contended is None
             self.model.tick(endings)
-            deliveries = [claim for claim in tick.claims if claim.assignment.plan.kind == "signal"]
-            for claim in tick.claims:
-                if claim.assignment.plan.kind != "signal":
+            deliveries = [claim for claim in tick.leases if claim.assignment.plan.kind.name == "signal"]
+            for claim in tick.leases:
+                if claim.assignment.plan.kind.name != "signal":
                     self.take(worker, claim)
             if not tick.again and not deliveries:
                 break
@@ -277,7 +277,7 @@ class Machine(RuleBasedStateMachine):
 
     def take(self, worker, claim):
         run = self.runs[claim.assignment.workflow_id]
-        name = stage_name(claim.assignment.plan.kind, claim.assignment.name)
+        name = stage_name(claim.assignment.plan.kind.name, claim.assignment.name)
         stage = run.cleanups[-1] if name == "cleanup" else run.stage
         assert stage.name == name
         state = {codec.decode(key): text for key, text in claim.assignment.state.items()}

@@ -17,10 +17,10 @@ def fan_out(**options):
 
 def test_a_deadline_stops_what_a_failed_step_left_running(driver):
     worker, run = driver(), fan_out(deadline=100).on_failure(cleanup).dispatch({"items": [0] * 3})
-    first, _ = (worker.tick(slots=1).claims for _ in range(2))
-    assert not worker.tick(reports_for(first, End.FATAL), slots=1).claims
+    first, _ = (worker.tick(slots=1).leases for _ in range(2))
+    assert not worker.tick(reports_for(first, End.FATAL), slots=1).leases
     worker.session.skew_us = 101 * SECOND
-    assert [claim.assignment.plan.kind for claim in worker.tick(slots=1).claims] == ["on_failure"]
+    assert [claim.assignment.plan.kind.name for claim in worker.tick(slots=1).leases] == ["on_failure"]
     assert list(run.steps.get().jobs.values_list("status", "error_type")) == [
         ("failed", "Broken"),
         ("failed", "DeadlineExceeded"),
@@ -31,20 +31,20 @@ def test_a_deadline_stops_what_a_failed_step_left_running(driver):
 def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(driver):
     worker = driver()
     fan_out(priority=1).dispatch({"items": [0] * 4})
-    soon, later = worker.tick(slots=1).claims, worker.tick(slots=3).claims
+    soon, later = worker.tick(slots=1).leases, worker.tick(slots=3).leases
     worker.tick(reports_for(soon, End.RETURNED) | reports_for(later, End.DEFERRED, BROKEN._replace(delay=100)))
     other = fan_out().dispatch({"items": [0] * 3})
     tick = worker.tick(slots=4)
-    assert ([len(claim.branches) for claim in tick.claims], tick.again) == ([1], True)
+    assert ([len(claim.branches) for claim in tick.leases], tick.again) == ([1], True)
     tick = worker.tick(slots=3)
-    assert ([claim.assignment.workflow_id for claim in tick.claims], tick.again) == ([other.pk], False)
+    assert ([claim.assignment.workflow_id for claim in tick.leases], tick.again) == ([other.pk], False)
 
 
 def test_the_jobs_of_lost_workers_stay_free_100_times_and_never_queue_for_a_process_of_their_own(driver):
     worker, run = driver(), fan_out(max_attempts=1).dispatch({"items": [0] * 3})
-    claims = worker.tick(slots=3).claims
+    claims = worker.tick(slots=3).leases
     for _ in range(100):
-        claims = worker.tick(reports_for(claims, End.ABANDONED), slots=3).claims
+        claims = worker.tick(reports_for(claims, End.ABANDONED), slots=3).leases
         assert [(len(claim.branches), claim.isolated) for claim in claims] == [(3, False)]
     assert [ended.id for ended in worker.tick(reports_for(claims, End.ABANDONED)).ended_runs] == [run.pk]
 
@@ -54,7 +54,7 @@ def test_a_turn_under_a_rate_limit_is_work_to_wait_for_and_a_delay_is_not(driver
     fan_out(rate_limit="1/h").dispatch({"items": [0]}, delay=100)
     assert not presence.has_work(worker.session, [])
     fan_out(rate_limit="1/h").dispatch({"items": [0, 0]})
-    worker.tick(reports_for(worker.tick(slots=2).claims))
+    worker.tick(reports_for(worker.tick(slots=2).leases))
     assert presence.has_work(worker.session, [])
     assert not presence.has_work(worker.session, ["other"])
 
@@ -63,7 +63,7 @@ def test_a_turn_under_a_rate_limit_is_work_to_wait_for_and_a_delay_is_not(driver
 def test_a_run_that_another_transaction_holds_delays_only_its_own_results(driver):
     worker = driver()
     held, free = (fan_out().dispatch({"items": [0]}) for _ in range(2))
-    claims = worker.tick(slots=2).claims
+    claims = worker.tick(slots=2).leases
     with transaction.atomic():
         pause_workflow(held)
         tick = worker.tick(reports_for(claims))
@@ -77,13 +77,13 @@ def test_a_run_that_another_transaction_holds_delays_only_its_own_results(driver
 @pytest.mark.postgresql
 def test_a_lease_is_not_taken_back_from_under_an_atomic_commit(driver):
     worker, run = driver(), fan_out(atomic=True).dispatch({"items": [0]})
-    [claim] = worker.tick(slots=1).claims
+    [claim] = worker.tick(slots=1).leases
     lost = presence.find_strays(worker.session, worker.id + 1, (), judge_others=True)
     with (session := db.borrow()).transaction():
         assert stamp(session, claim.assignment.step_id, 0, claim.token, "7", None)
         with pytest.raises(db.Busy):
             worker.tick(lost, slots=1)
-    assert not worker.tick(lost, slots=1).claims
+    assert not worker.tick(lost, slots=1).leases
     run.refresh_from_db()
     assert (run.status, run.state["found"]["winner"]["output"]) == ("completed", 7)
 
@@ -96,7 +96,7 @@ def test_a_lease_is_not_taken_back_from_under_an_atomic_commit(driver):
 )
 def test_stamps_survive_a_pool_and_a_driver_that_prepares_statements(driver, monkeypatch, options):
     fan_out(atomic=True).dispatch({"items": [0] * 4})
-    [claim] = driver().tick(slots=4).claims
+    [claim] = driver().tick(slots=4).leases
     connection.close()
     monkeypatch.setitem(connection.settings_dict, "OPTIONS", options)
     try:

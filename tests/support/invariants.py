@@ -6,9 +6,12 @@ from collections import Counter, defaultdict
 import pytest
 from django.db import connection, transaction
 
+from django_queuety.job_ids import STRIDE
 from django_queuety.leases import Leases
-from django_queuety.models import Job, Step, Workflow
-from django_queuety.vocabulary import ASIDES, JOB_STRIDE, LIVE
+from django_queuety.models import Job, RateLimit, Step, Workflow
+from django_queuety.vocabulary import LIVE
+
+ASIDES = ("on_failure", "signal")
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +42,11 @@ def read_runs(first=0, last=2**62):
             with connection.cursor() as cursor:
                 cursor.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         runs = list(Workflow.objects.filter(pk__range=(first, last)).defer("stored_state"))
+        lines = set(RateLimit.objects.filter(line_us__gt=0).values_list("pk", flat=True))
         steps, jobs = defaultdict(list), defaultdict(list)
         for step in Step.every.filter(workflow_id__gte=first, workflow_id__lte=last):
             steps[step.workflow_id].append(step)
+            step.lines = lines
         wanted = Job.objects.filter(step__workflow__id__range=(first, last)) if first else Job.objects
         for job in wanted.values_list("id", "step_id", "index", "status", "token", "due_us", "cause", named=True):
             jobs[job.step_id].append(job)
@@ -80,16 +85,19 @@ def _check_order(run, steps):
     assert len(endings) <= 1, f"{run}: it ended twice"
     cleaning = [step for step in steps if step.kind == "on_failure" and step.status == "running"]
     assert len(cleaning) == (run.cleanup == "running"), f"{run}: cleanup is {run.cleanup!r}"
-    assert run.cleanup != "owed" or main[-1].running, f"{run}: on_failure is owed, and nothing will start it"
+    assert run.cleanup != "owed" or main[-1].busy, f"{run}: on_failure is owed, and nothing will start it"
 
 
 def _check_step(run, step, jobs):
     name = f"{run}, step {step.number} ({step.name})"
     assert [job.index for job in jobs] == list(range(step.expanded)), f"{name}: rows are missing"
-    assert all(job.id == step.pk * JOB_STRIDE + job.index for job in jobs), f"{name}: a job has the wrong id"
+    assert all(job.id == step.pk * STRIDE + job.index for job in jobs), f"{name}: a job has the wrong id"
     leases = Leases(step.leases)
     held = {index: token for token in leases.owners() for index in leases.held(token)}
-    assert len(held) == step.running and step.busy == bool(held), f"{name}: running does not match its leases"
+    assert len(held) == step.running, f"{name}: running does not match its leases"
+    stopping = Leases(step.stopping).all_held()
+    assert step.busy == bool(held or stopping), f"{name}: busy does not match its leases"
+    assert not stopping & held.keys(), f"{name}: a branch runs again before it has stopped"
     for index, token in held.items():
         # An atomic job records itself, a moment before its worker has it counted.
         assert jobs[index].status in (("running", "succeeded") if step.atomic else ("running",)), (
@@ -113,9 +121,12 @@ def _check_step(run, step, jobs):
     if step.status == "succeeded":
         needed = {"all": step.total - step.failed, "first_success": 1, "quorum": step.quorum}[step.mode]
         assert step.succeeded == needed, f"{name}: it settled with {step.succeeded} successes"
+    assert step.gate is None or (step.waits_for == "turn" and not step.ready), f"{name}: it is in a line for nothing"
     if step.status != "running":
         assert not step.ready, f"{name}: it has ended, but is still offered to workers"
     elif step.kind in ASIDES or (run.status == "running" and not run.cleanup):
-        assert step.ready or step.wake_us is not None or held, f"{name}: nothing is due, scheduled or owned"
+        in_line = step.gate in step.lines
+        assert step.ready or step.wake_us is not None or step.busy or in_line, f"{name}: nothing is due or owned"
     else:
         assert not step.ready, f"{name}: it is offered to workers while its run is held"
+        assert not step.may_start, f"{name}: it does not say that its run is held"

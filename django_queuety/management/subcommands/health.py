@@ -20,9 +20,14 @@ class Health(Subcommand):
         fleet = taking_work(live_fleet(), options.host)
         workers = fleet.workers
         unserved = [queue for queue in options.queues or () if not fleet.serving(queue)]
+        troubled = {str(worker): worker.trouble for worker in workers if worker.trouble}
         if options.json:
-            out.json({"healthy": bool(workers and not unserved), "workers": len(workers), "unserved": unserved})
+            is_healthy = bool(workers and not unserved and not troubled)
+            answer = {"healthy": is_healthy, "workers": len(workers), "unserved": unserved}
+            out.json(answer | ({"troubled": troubled} if troubled else {}))
         where = "" if options.host is None else f" on {options.host}"
+        for name, trouble in troubled.items():
+            raise CommandError(f"Worker {name} cannot record results: {trouble}")
         if unserved:
             queues = ", ".join(map(repr, unserved))
             raise CommandError(f"No live worker{where} serves the queue{pluralize(unserved)} {queues}.")

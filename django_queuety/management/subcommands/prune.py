@@ -5,11 +5,11 @@ from django.template.defaultfilters import pluralize
 from django.utils import timezone
 
 from django_queuety import db
-from django_queuety.engine.prune import deletable, forget_idle_rates, prune
 from django_queuety.management import arguments
 from django_queuety.management.subcommands.base import Subcommand
 from django_queuety.management.terminal import Terminal
 from django_queuety.models import Step, Workflow
+from django_queuety.store.prune import deletable, forget_idle_rates, prune
 from django_queuety.vocabulary import RunStatus
 
 

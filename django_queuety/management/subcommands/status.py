@@ -14,7 +14,6 @@ from django_queuety.reports import wording
 from django_queuety.reports.pace import ended
 from django_queuety.reports.runs import RunReport, light_runs, run_report
 from django_queuety.reports.steps import StepSummary, is_race
-from django_queuety.vocabulary import StepKind
 
 _WATCH_SECONDS = 0.5
 
@@ -113,9 +112,7 @@ def _show_steps(report: RunReport, out: Terminal) -> None:
 
 def _row(summary: StepSummary) -> tuple[str, ...]:
     step = summary.step
-    kind = step.kind
-    if step.kind == StepKind.FOR_EACH:
-        kind += f" {step.mode}" + (f" {step.quorum:,}" if step.quorum else "")
+    kind = f"{step.kind} {summary.plan.kind.variant(step)}".strip()
     counts = (f"{getattr(step, name):,}" for name in COUNTS)
     return step.name, kind, step.status, *counts, wording.duration(summary.elapsed_us)
 

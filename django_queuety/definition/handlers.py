@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from asgiref.sync import AsyncToSync, SyncToAsync, iscoroutinefunction
 from django.utils.module_loading import import_string
 
+from django_queuety.definition.handler_paths import is_mock, names_a_class, own_path, path_of, without_task
+from django_queuety.definition.options import Layer, clean
 from django_queuety.exceptions import DefinitionError
-from django_queuety.handler_paths import is_mock, names_a_class, own_path, path_of, without_task
-from django_queuety.options import Layer, class_path, clean
-from django_queuety.vocabulary import StepKind
+from django_queuety.text import class_path
 
 # Both are dicts. Only Any lets a handler annotate them with a TypedDict of its own.
 State: TypeAlias = Any
@@ -44,13 +44,11 @@ class FailureHandler(Protocol):
     def handle(self, state: State, error: str, /) -> Any: ...
 
 
-_CALLS: dict[str, tuple[str, tuple[str, ...]]] = {
-    StepKind.THEN: ("handle", ("state",)),
-    StepKind.PARALLEL: ("handle", ("state",)),
-    StepKind.FOR_EACH: ("handle_item", ("state", "item", "index")),
-    StepKind.REDUCER: ("reduce", ("state", "for_each")),
-    StepKind.ON_FAILURE: ("handle", ("state", "error")),
-}
+class Signature(NamedTuple):
+    """How a kind of step calls its handlers."""
+
+    method: str  # Of a handler that is a class.
+    parameters: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +80,9 @@ class Handler:
         return clean(values, where)
 
 
-def examine(target: Any, kind: str) -> Handler:
-    """Check that `target` can be the handler of this kind of step."""
-    method, arguments = _CALLS[kind]
+def examine(target: Any, signature: Signature) -> Handler:
+    """Check that `target` can be called in this way."""
+    method, arguments = signature
     if not _is_class_or_function(target):
         raise DefinitionError(
             f"A handler is a module-level class with {method}({', '.join(arguments)}), or a module-level function; "
@@ -96,22 +94,21 @@ def examine(target: Any, kind: str) -> Handler:
         raise DefinitionError(f"{name} is not at module level, so a worker could not import it.")
     if path.startswith("__main__."):
         raise DefinitionError(f"A worker could not import {path}. Move it from the script or shell to a module.")
-    return _examine_at(path, target, kind)
+    return _examine_at(path, target, signature)
 
 
-def load(path: str, kind: str) -> Handler:
+def load(path: str, signature: Signature) -> Handler:
     """The handler that is at this path now."""
     target = without_task(import_string(path), path)
     if is_mock(target) or not isinstance(target, Hashable):
-        return _examine_at(path, target, kind)
-    method, _ = _CALLS[kind]
-    return _examine_once(path, target, kind, getattr(target, method, None))
+        return _examine_at(path, target, signature)
+    return _examine_once(path, target, signature, getattr(target, signature.method, None))
 
 
 @lru_cache(maxsize=1024)
-def _examine_once(path: str, target: Any, kind: str, current_method: object) -> Handler:
+def _examine_once(path: str, target: Any, signature: Signature, current_method: object) -> Handler:
     """The method is part of the cache's key, because a test may patch it."""
-    return _examine_at(path, target, kind)
+    return _examine_at(path, target, signature)
 
 
 def _is_class_or_function(target: Any) -> bool:
@@ -133,8 +130,8 @@ def _advice_for(target: object) -> str:
     return "Pass the class or function itself, without calling it."
 
 
-def _examine_at(path: str, target: Any, kind: str) -> Handler:
-    method, arguments = _CALLS[kind]
+def _examine_at(path: str, target: Any, signature: Signature) -> Handler:
+    method, arguments = signature
     call = f"{method}({', '.join(arguments)})"
     if is_mock(target):
         return _mock_handler(path, target, method)

@@ -11,13 +11,16 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import Error
+from django.db.models import Model
 from django.utils.asyncio import async_unsafe
 
 from django_queuety import db
+from django_queuety.db.table import Table
 from django_queuety.exceptions import QueuetyError
 from django_queuety.units import to_seconds
 from django_queuety.vocabulary import ENDED_CHANNEL, LIVE
@@ -27,34 +30,30 @@ logger = logging.getLogger("django_queuety")
 Timeout = float | timedelta | None
 Ending = dict[str, Any] | None  # The run's changing fields, or None if it does not exist.
 
-_FIELDS = ("status", "error", "finished_at", "current_number", "step_count", "visits", "cleanup", "revision")
-_READ = (
-    f"SELECT id, {', '.join(_FIELDS)}, CASE WHEN status IN {LIVE} THEN '' ELSE stored_state END"
-    " FROM django_queuety_workflow WHERE id IN :ids"
-)
+_UNREAD = ("id", "name", "idempotency_key", "unique_key", "created_at", "definition", "stored_state")
 _QUICKEST_POLL, _SLOWEST_POLL = 0.005, 0.1
 _IDLE_SECONDS = 2.0  # Then the connection is closed, so that it keeps no test database from being dropped.
 
 
 @async_unsafe("wait() would block the event loop. Use `await run.wait_async()`.")
-def wait(run_id: int, timeout: Timeout) -> Ending:
+def wait(run: Model, timeout: Timeout) -> Ending:
     seconds = _seconds(timeout)
-    ended = _look(run_id, connect=False)
+    ended = _look(run, connect=False)
     if not ended:
-        with _watcher.watching(run_id) as future, suppress(TimeoutError):
+        with _watcher.watching(run) as future, suppress(TimeoutError):
             return future.result(seconds)
-        ended = _look(run_id, connect=True)
-    return _ending(ended, run_id, seconds)
+        ended = _look(run, connect=True)
+    return _ending(ended, run.pk, seconds)
 
 
-async def wait_async(run_id: int, timeout: Timeout) -> Ending:
+async def wait_async(run: Model, timeout: Timeout) -> Ending:
     seconds = _seconds(timeout)
-    ended = await sync_to_async(_look)(run_id, connect=False)
+    ended = await sync_to_async(_look)(run, connect=False)
     if not ended:
-        with _watcher.watching(run_id) as future, suppress(TimeoutError):
+        with _watcher.watching(run) as future, suppress(TimeoutError):
             return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
-        ended = await sync_to_async(_look)(run_id, connect=True)
-    return _ending(ended, run_id, seconds)
+        ended = await sync_to_async(_look)(run, connect=True)
+    return _ending(ended, run.pk, seconds)
 
 
 def _seconds(timeout: Timeout) -> float | None:
@@ -72,13 +71,13 @@ def _ending(ended: dict[int, Ending], run_id: int, seconds: float | None) -> End
     return ended[run_id]
 
 
-def _look(run_id: int, *, connect: bool) -> dict[int, Ending]:
+def _look(run: Model, *, connect: bool) -> dict[int, Ending]:
     """Check on the caller's own connection. A hundred waiting threads should not open a hundred."""
     session = db.borrow()
     if session.connection.connection is None and not connect:
         return {}
     try:
-        ended = _read_ended(session, [run_id])
+        ended = _read_ended(session, type(run), [run.pk])
     except Error as error:
         if session.in_transaction or not (session.is_outage(error) or session.is_contention(error)):
             raise
@@ -92,14 +91,24 @@ def _look(run_id: int, *, connect: bool) -> dict[int, Ending]:
     return ended
 
 
-def _read_ended(session: db.Session, run_ids: Iterable[int]) -> dict[int, Ending]:
+@cache
+def _reading(model: type[Model]) -> tuple[str, tuple[str, ...]]:
+    """The query for what can change in a run, and the attributes that it gives. A live run's state is left unread."""
+    table = Table(model)
+    names = tuple(name for name in table.fields if name not in _UNREAD)
+    state = f"CASE WHEN status IN {LIVE} THEN '' ELSE stored_state END"
+    return f"SELECT id, {table.columns(names)}, {state} FROM {table} WHERE id IN :ids", (*names, "stored_state")
+
+
+def _read_ended(session: db.Session, model: type[Model], run_ids: Iterable[int]) -> dict[int, Ending]:
+    sql, names = _reading(model)
     ended: dict[int, Ending] = dict.fromkeys(run_ids)
-    for run_id, *values in session.query(_READ, ids=list(ended)):
-        if values[0] in LIVE:
+    for run_id, *values in session.query(sql, ids=list(ended)):
+        fields = dict(zip(names, values, strict=True))
+        if fields["status"] in LIVE:
             del ended[run_id]
         else:
-            fields = ended[run_id] = dict(zip((*_FIELDS, "stored_state"), values, strict=True))
-            fields["finished_at"] = session.from_column(fields["finished_at"])
+            ended[run_id] = fields | {"finished_at": session.from_column(fields["finished_at"])}
     return ended
 
 
@@ -114,8 +123,9 @@ class _Watcher:
         self._bell: socket.socket | None = None  # Set while the thread runs.
 
     @contextmanager
-    def watching(self, run_id: int) -> Iterator[Future[Ending]]:
+    def watching(self, run: Model) -> Iterator[Future[Ending]]:
         future: Future[Ending] = Future()
+        self._model, run_id = type(run), run.pk
         with self._lock:
             if self._bell is None:
                 self._bell, ear = socket.socketpair()
@@ -170,7 +180,7 @@ class _Watcher:
                 # Taken before the read: one who comes later may have retried the run that the read saw as failed.
                 futures = {run_id: list(self._waiters[run_id]) for run_id in wanted & self._waiters.keys()}
             if futures:
-                _deliver(_read_ended(session, futures), futures)
+                _deliver(_read_ended(session, self._model, futures), futures)
             elif any(key.fileobj is ear for key, _ in selector.select(min(last_poll + interval - now, _IDLE_SECONDS))):
                 ear.recv(4096)
 

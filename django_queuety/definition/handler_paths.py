@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from django_queuety.exceptions import DefinitionError
-from django_queuety.options import class_path
+from django_queuety.text import class_path
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

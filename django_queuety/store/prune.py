@@ -8,19 +8,17 @@ leisure, and whichever deletion comes next finishes one that was interrupted.
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from django.apps import apps
 from django.db import IntegrityError, OperationalError
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from django_queuety import job_ids
 from django_queuety.db import Session
-from django_queuety.engine.rows import ATTEMPTS, JOBS, RATES, RUNS, STEPS
+from django_queuety.models import Step, Workflow
+from django_queuety.store.tables import ATTEMPTS, JOBS, RATES, RUNS, STEPS
 from django_queuety.units import SECOND
-from django_queuety.vocabulary import JOB_STRIDE, LIVE, Cleanup, StepStatus
-
-if TYPE_CHECKING:
-    from django_queuety.models import Workflow
+from django_queuety.vocabulary import DELETABLE, Cleanup, StepStatus
 
 T = TypeVar("T")
 
@@ -35,7 +33,7 @@ _BURY = f"UPDATE {STEPS} SET id = -id, workflow_id = -workflow_id, kind = '' WHE
 _TOMBSTONES = f"SELECT id, expanded FROM {STEPS} WHERE id < 0 ORDER BY id LIMIT :most FOR NO KEY UPDATE SKIP LOCKED"
 _FORGET_RATES = (
     f"DELETE FROM {RATES} WHERE id IN (SELECT id FROM {RATES} WHERE next_us < NOW_US - :idle"
-    " AND line_us < NOW_US - :idle LIMIT :most FOR NO KEY UPDATE SKIP LOCKED) RETURNING id"
+    " AND line_us <= 0 LIMIT :most FOR NO KEY UPDATE SKIP LOCKED) RETURNING id"
 )
 
 
@@ -46,16 +44,16 @@ class Deleted(NamedTuple):
     jobs: int
 
 
-def deletable(runs: "QuerySet[Workflow]") -> "QuerySet[Workflow]":
+def deletable(runs: QuerySet[Workflow]) -> QuerySet[Workflow]:
     """Those that have ended, with no branch running and no signal or `on_failure` job still to come."""
-    steps = apps.get_model("django_queuety", "Step").every.filter(workflow=OuterRef("pk"))
+    steps = Step.every.filter(workflow=OuterRef("pk"))
     unfinished = steps.filter(Q(status=StepStatus.RUNNING) | Q(busy=True))
-    return runs.exclude(status__in=LIVE).filter(~Exists(unfinished), cleanup=Cleanup.NONE.value)
+    return runs.filter(status__in=DELETABLE).filter(~Exists(unfinished), cleanup=Cleanup.NONE.value)
 
 
 def delete_runs(session: Session, run_ids: Iterable[int]) -> list[int]:
     """Delete those of these runs that are `deletable`, and return their ids."""
-    runs, ids = apps.get_model("django_queuety", "Workflow").objects, sorted(run_ids)
+    runs, ids = Workflow.objects, sorted(run_ids)
     deleted = []
     for first in range(0, len(ids), BATCH_RUNS):
         for batch in prune(session, runs.filter(pk__in=ids[first : first + BATCH_RUNS])):
@@ -63,7 +61,7 @@ def delete_runs(session: Session, run_ids: Iterable[int]) -> list[int]:
     return deleted
 
 
-def prune(session: Session, runs: "QuerySet[Workflow]") -> Iterator[Deleted]:
+def prune(session: Session, runs: QuerySet[Workflow]) -> Iterator[Deleted]:
     """Delete the `deletable` among `runs`, and yield after each transaction."""
     runs, after = deletable(runs), 0
     yield from sweep(session)
@@ -85,7 +83,7 @@ def forget_idle_rates(session: Session) -> None:
         pass
 
 
-def _next_ids(runs: "QuerySet[Workflow]", after: int) -> list[int]:
+def _next_ids(runs: QuerySet[Workflow], after: int) -> list[int]:
     ids, steps = [], 0
     for run_id, step_count in runs.filter(pk__gt=after).order_by("pk").values_list("pk", "step_count")[:BATCH_RUNS]:
         ids.append(run_id)
@@ -95,7 +93,7 @@ def _next_ids(runs: "QuerySet[Workflow]", after: int) -> list[int]:
     return ids
 
 
-def _bury_unprotected(session: Session, runs: "QuerySet[Workflow]", ids: list[int]) -> list[int]:
+def _bury_unprotected(session: Session, runs: QuerySet[Workflow], ids: list[int]) -> list[int]:
     """A run stays if one of the project's own rows forbids deleting it, as with `on_delete=PROTECT`."""
     try:
         return _write(session, partial(_bury, session, runs, ids))
@@ -106,7 +104,7 @@ def _bury_unprotected(session: Session, runs: "QuerySet[Workflow]", ids: list[in
     return _bury_unprotected(session, runs, ids[:half]) + _bury_unprotected(session, runs, ids[half:])
 
 
-def _bury(session: Session, runs: "QuerySet[Workflow]", ids: list[int]) -> list[int]:
+def _bury(session: Session, runs: QuerySet[Workflow], ids: list[int]) -> list[int]:
     locked = [row[0] for row in session.query(_LOCK, ids=ids)]
     # Asked again under the lock: a run may have been retried since it was chosen.
     ids = list(runs.filter(pk__in=locked).order_by("pk").values_list("pk", flat=True))
@@ -126,7 +124,7 @@ def _sweep_some(session: Session) -> int | None:
     emptied = []
     for tombstone, rows in tombstones:
         # From the last job down, so that `expanded` always says which are left.
-        first, left = -tombstone * JOB_STRIDE, max(0, rows - (BATCH_ROWS - len(jobs)))
+        first, left = job_ids.first_of(-tombstone), max(0, rows - (BATCH_ROWS - len(jobs)))
         jobs += range(first + left, first + rows)
         if left:
             session.defer(f"UPDATE {STEPS} SET expanded = :left WHERE id = :id", left=left, id=tombstone)

@@ -8,9 +8,10 @@ from datetime import timedelta
 from enum import Enum, auto
 from typing import Any, Literal, TypedDict
 
-from django_queuety import backoff
 from django_queuety.conf import did_you_mean
+from django_queuety.definition import backoff
 from django_queuety.exceptions import DefinitionError
+from django_queuety.text import class_path
 from django_queuety.units import SECOND, to_seconds
 
 Duration = float | timedelta
@@ -44,10 +45,6 @@ class ForEachOptions(ParallelOptions, total=False):
     deadline: Duration | None
     batch_size: int | None
     stream_results: bool
-
-
-def class_path(kind: Any) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def whole_number(low: int, high: int = 10**9) -> Callable[[Any], int]:

@@ -1,0 +1,121 @@
+"""A run's stored definition, and reading it into a `Plan`.
+
+It is stored as JSON, with the options of each place (workflow, step, `config()`) kept apart, so that a
+retry can read `config()` again. `load_plan` resolves them and refuses what cannot go together.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from django_queuety import kinds
+from django_queuety.definition import handlers
+from django_queuety.definition.options import MODE_ALL_OPTIONS, SHARED_OPTIONS, Layer, Options
+from django_queuety.definition.plan import HandlerPlan, Plan, StepPlan
+from django_queuety.exceptions import DefinitionError
+from django_queuety.kinds import Kind
+from django_queuety.kinds.reducer import REDUCER
+from django_queuety.text import summary_of
+from django_queuety.vocabulary import ForEachMode
+
+Document = dict[str, Any]
+
+# A step's document has these keys. Any others are settings of its kind.
+_COMMON_KEYS = ("name", "kind", "options", "handlers", "reducer")
+_NO_HANDLER: Document = {"path": "", "is_async": False, "config": {}}
+
+
+def dump(document: Document) -> str:
+    return json.dumps(document, separators=(",", ":"))
+
+
+def load_plan(text: str) -> Plan:
+    document = json.loads(text)
+    steps = tuple(resolve(step, document["options"]) for step in document["steps"])
+    return Plan(steps, document["on_failure"] and resolve(document["on_failure"], document["options"]))
+
+
+@lru_cache(maxsize=256)
+def read_plan(text: str) -> Plan:
+    """The plan of a stored run. It never raises, so that a damaged run can still be failed, shown and deleted."""
+    try:
+        return load_plan(text)
+    except Exception as error:
+        return Plan((), None, f"its stored definition cannot be read ({summary_of(error)}).")
+
+
+def step_plan(plan: Plan, kind_name: str, position: int) -> StepPlan:
+    """The plan of the `Step` row with this kind and position, or else a stand-in that says why there is none."""
+    kind = kinds.named(kind_name)
+    found = kind.find_plan(plan, position)
+    if found is not None and found.kind is kind:
+        return found
+    why = plan.unreadable or f"its stored definition has no {kind_name!r} step at position {position}."
+    return StepPlan("", kind, (HandlerPlan("", False, Options()),), unreadable=why)
+
+
+def handler_entries(document: Document) -> Iterator[tuple[Document, Kind]]:
+    """Each handler's entry, with the kind of step that it serves."""
+    for step in filter(None, [*document["steps"], document["on_failure"]]):
+        for entry in step["handlers"]:
+            yield entry, kinds.named(step["kind"])
+        if step.get("reducer"):
+            yield step["reducer"], REDUCER
+
+
+def reconfigure(text: str) -> str:
+    """The definition with each `config()` read again. A handler that cannot be imported here keeps its last."""
+    document = json.loads(text)
+    for entry, kind in handler_entries(document):
+        try:
+            handler = handlers.load(entry["path"], kind.signature)
+        except Exception:
+            continue
+        entry.update(is_async=handler.is_async, config=handler.config())
+    fresh = dump(document)
+    load_plan(fresh)
+    return fresh
+
+
+def resolve(step: Document, inherited: Layer) -> StepPlan:
+    """`inherited` holds the workflow's options."""
+    name, kind = step["name"], kinds.named(step["kind"])
+    if kind is kinds.UNKNOWN:
+        raise DefinitionError(f"Step {name!r} is of the unknown kind {step['kind']!r}.")
+    settings = {key: value for key, value in step.items() if key not in _COMMON_KEYS}
+    members = tuple(
+        _resolve_handler(step, kind, entry, inherited, step["options"]) for entry in step["handlers"] or [_NO_HANDLER]
+    )
+    for option in SHARED_OPTIONS:
+        if len({getattr(member.options, option) for member in members}) > 1:
+            found = ", ".join(f"{member.path} has {getattr(member.options, option)!r}" for member in members)
+            raise DefinitionError(
+                f"Step {name!r}: its handlers must agree on {option}, but {found}. Set it on the step."
+            )
+    reducer = _resolve_reducer(step, members[0].options, inherited) if step.get("reducer") else None
+    return StepPlan(name, kind, members, settings, reducer)
+
+
+def _resolve_reducer(step: Document, branches: Options, inherited: Layer) -> StepPlan:
+    """A reducer takes only its queue and its priority from its step."""
+    placing = {"queue": branches.queue, "priority": branches.priority}
+    given = {name: value for name, value in step["options"].items() if name in placing}
+    member = _resolve_handler(step, REDUCER, step["reducer"], inherited | placing, given)
+    return StepPlan(step["name"], REDUCER, (member,), {"result_key": step["result_key"]})
+
+
+def _resolve_handler(step: Document, kind: Kind, entry: Document, inherited: Layer, given: Layer) -> HandlerPlan:
+    where, mode = f"Step {step['name']!r}", step.get("mode", ForEachMode.ALL)
+    allowed = kind.options if mode == ForEachMode.ALL else kind.options - MODE_ALL_OPTIONS
+    for layer, place in ((given, where), (entry["config"], f"{where}: {entry['path']}.config()")):
+        for name in layer.keys() - allowed:
+            if name in kind.options:
+                raise DefinitionError(f"{place}: {name} applies to mode 'all', not {mode!r}.")
+            owner = next(other.name for other in kinds.every() if name in other.options)
+            raise DefinitionError(f"{place}: {name} is an option of {owner}, not of {kind.name}.")
+    # A workflow's options are defaults for the steps that they fit.
+    options = Options(**{name: inherited[name] for name in inherited.keys() & allowed} | entry["config"] | given)
+    if options.atomic and entry["is_async"]:
+        raise DefinitionError(f"{where}: atomic=True needs a def handler, and {entry['path']} is async def.")
+    return HandlerPlan(entry["path"], entry["is_async"], options)

@@ -8,8 +8,18 @@ import json
 import re
 import sys
 from base64 import b64encode
-from collections.abc import AsyncIterable, Generator, ItemsView, Iterable, KeysView, Mapping, Sequence, ValuesView
-from contextlib import closing, nullcontext
+from collections.abc import (
+    AsyncIterable,
+    Generator,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -304,12 +314,25 @@ def _write_generator(values: Generator[Any, Any, Any], depth: int, room: int, co
 def _write_queryset(queryset: "QuerySet[Any]", depth: int, room: int, comma: str) -> str:
     if isinstance(queryset[:0], list):  # A slice is a list once the rows have been loaded.
         return _write_list(map(_key_or_row, queryset), depth, room, comma)
-    alias = queryset.db
-    # A transaction pooler keeps a server-side cursor only inside a transaction.
-    needs_transaction = connections[alias].vendor == "postgresql" and transaction.get_autocommit(alias)
     rows: Any = _keys_only(queryset).iterator(_FETCH_ROWS)
-    with transaction.atomic(alias) if needs_transaction else nullcontext(), closing(rows):
+    with _streaming(queryset.db), closing(rows):
         return _write_list(map(_key_or_row, rows), depth, room, comma)
+
+
+@contextmanager
+def _streaming(alias: str) -> Iterator[None]:
+    """Inside this, `iterator()` fetches rows only as they are read."""
+    connection = connections[alias]
+    # A transaction pooler keeps a server-side cursor only inside a transaction.
+    needs_transaction = connection.vendor == "postgresql" and transaction.get_autocommit(alias)
+    # A job on SQLite fetches all rows at once, lest a slow loop hold a read lock. This loop never pauses.
+    features, before = connection.features, connection.features.can_use_chunked_reads
+    features.can_use_chunked_reads = type(features).can_use_chunked_reads
+    try:
+        with transaction.atomic(alias) if needs_transaction else nullcontext():
+            yield
+    finally:
+        features.can_use_chunked_reads = before
 
 
 def _keys_only(queryset: "QuerySet[Any]") -> "QuerySet[Any, Any]":

@@ -15,8 +15,8 @@ import numpy
 import pydantic
 import pytest
 from django.db import connection
-from django.db.models import Count, IntegerChoices, TextChoices
-from django.db.models.signals import post_init
+from django.db.models import BigIntegerField, Case, Count, IntegerChoices, TextChoices, When
+from django.db.models.functions import Abs
 from django.http import QueryDict
 from django.test.utils import CaptureQueriesContext
 from django.utils.safestring import mark_safe
@@ -181,17 +181,22 @@ def test_a_queryset_selects_only_its_keys_and_a_loaded_one_nothing(db):
     assert not queries
 
 
-def test_a_queryset_is_refused_before_it_is_loaded_whole(transactional_db, settings, connect):
-    Account.objects.bulk_create(Account(name=str(n)) for n in range(3000))
-    settings.QUEUETY = {"MAX_VALUE_BYTES": 100}
-    loaded = []
-    connect(post_init, lambda **arguments: loaded.append(1), sender=Account)
-    everyone = Account.objects.all()
-    for queryset in (everyone, everyone.values("name"), everyone.union(everyone)):
-        with pytest.raises(SerializationError, match="MAX_VALUE_BYTES"):
-            fan_out().dispatch({"items": queryset})
-    assert 0 < len(loaded) < 100
-    assert Account.objects.count() == 3000
+def rows_with_a_bad_last_one(state, item, index):
+    """The database raises an overflow if it is asked for the last row."""
+    number = Case(When(name="last", then=-(2**63)), default=1, output_field=BigIntegerField())
+    return Account.objects.values_list(Abs(number), flat=True)
+
+
+@pytest.mark.parametrize("runner", ["drain", "worker"])
+def test_a_queryset_is_refused_before_it_is_loaded_whole(worker, settings, runner):
+    Account.objects.bulk_create(Account(name=name) for name in [*map(str, range(3000)), "last"])
+    settings.QUEUETY = {"MAX_VALUE_BYTES": 500}
+    with pytest.raises(SerializationError, match="MAX_VALUE_BYTES"):
+        fan_out().dispatch({"items": rows_with_a_bad_last_one({}, 0, 0)})
+    run = fan_out(rows_with_a_bad_last_one).dispatch({"items": [0]})
+    if runner == "worker":
+        assert worker("--burst", ready=False).wait() == 0
+    assert "MAX_VALUE_BYTES" in finished(run).error
 
 
 def test_an_endless_generator_is_refused_in_bounded_memory(settings):

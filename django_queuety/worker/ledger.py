@@ -23,8 +23,7 @@ class Ledger:
         """A job that was taken back has been reported already, so what the child says of it is dropped."""
         for key, packed in results.outcomes.items():
             if part := child.parts.get(key):
-                once = {outcome.index: outcome for outcome in map(Outcome._make, packed)}
-                outcomes = [outcome for index, outcome in once.items() if index in part.pending]
+                outcomes = [outcome for outcome in map(Outcome._make, packed) if outcome.index in part.pending]
                 child.note_outcomes(outcomes)
                 if child.overdue:
                     outcomes = [outcome for outcome in outcomes if _has_stopped(child, key, outcome)]

@@ -50,7 +50,7 @@ def kill_tree(pid: int) -> None:
 
 def kill_group(pid: int) -> None:
     """A child leads a process group, which finds its descendants even after they have lost their parent."""
-    if hasattr(os, "killpg"):
+    if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
 

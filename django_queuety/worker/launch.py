@@ -97,7 +97,7 @@ class Launcher:
             theirs.set_inheritable(True)
             # A virtual environment's python.exe only starts the real one, which would have another process id.
             process = subprocess.Popen(
-                [sys._base_executable, *self._arguments],
+                [getattr(sys, "_base_executable", sys.executable), *self._arguments],
                 env=self._environment(theirs, name) | {"__PYVENV_LAUNCHER__": sys.executable},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.__stdout__,

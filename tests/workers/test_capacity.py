@@ -86,7 +86,7 @@ class Desk:
 
     def claim(self):
         """The number of jobs in each lease of one tick."""
-        self._leases = self._engine.tick({}).claims
+        self._leases = self._engine.tick({}).leases
         return [len(lease.branches) for lease in self._leases]
 
     def measure(self, duration_us, samples=10_000):

@@ -54,6 +54,8 @@ def _judge(changes: Changes, verdicts: dict[LockedStep, bool]) -> None:
         step.finished_us = changes.now
         if not has_succeeded:
             step.error = _explain(step, outcomes[step])
+        if step.succeeded == step.plan.needed:  # The race is won, even if an obstacle now fails the step.
+            abandon(changes, step, JobStatus.SUPERSEDED)
         was_cleaning = bool(step.run.cleanup)
         step.plan.kind.on_end(step)
         if step.plan.kind.role is Role.ASIDE:
@@ -91,9 +93,7 @@ def _explain(step: LockedStep, outcomes: Outcomes) -> str:
 
 def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
     run = step.run
-    if step.succeeded + step.failed < step.total:
-        abandon(changes, step, JobStatus.SUPERSEDED)
-        fill_narrow(changes, step)  # Now, because the state that holds its items is about to change.
+    fill_narrow(changes, step)  # Now, because the state that holds its items is about to change.
     settlement = step.plan.kind.settle(step, outcomes)
     if settlement.signal:
         add_signal(changes, step, settlement.signal, step=step.id)

@@ -21,7 +21,7 @@ from itertools import islice
 from django.db import Error
 
 from django_queuety.engine.agenda import Agenda, StepFault, Tick
-from django_queuety.engine.messages import End, Failure, Outcome, Reports
+from django_queuety.engine.messages import End, Failure, LeaseKey, Outcome, Reports
 from django_queuety.text import printable, summary_of, to_ascii
 from django_queuety.units import SECOND, monotonic_us
 
@@ -46,6 +46,7 @@ class _Trial:
     most: int = 0  # How many outcomes to record at once, or 0 for all.
     strikes: int = 0
     reason: str = ""
+    original: tuple[LeaseKey, Outcome] | None = None  # The outcome for which a plainer one is being tried.
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Faults:
         # slots that its claim may have needed are still free.
         self._is_trials_turn = False
         if trial.stage is _Stage.RECORD and tick.views:
-            trial.most, trial.strikes = 2 * trial.most, 0
+            trial.most, trial.strikes, trial.original = 2 * trial.most, 0, None
         else:
             self._trials.popleft()
         for key, outcomes in later.items():
@@ -132,7 +133,10 @@ class Faults:
         if trial.stage is _Stage.RECORD:
             [(key, [outcome])] = chosen.items()
             if substitute := _substitute(outcome, reason):
-                return own | {key: [substitute if one is outcome else one for one in own[key]]}
+                trial.original = trial.original or (key, outcome)
+                return _replaced(own, key, substitute)
+            if trial.original:  # No plainer outcome has helped, so this one was not to blame.
+                own = _replaced(own, *trial.original)
         if not isinstance(error, Error) and step_id not in self._set_aside:
             logger.error("A bug in django_queuety stopped step %s.", step_id, exc_info=error)
         if trial.stage is _Stage.FAIL:
@@ -174,6 +178,10 @@ def _choose(trial: _Trial, own: Reports) -> tuple[Reports, Reports]:
         for key, outcome in entries:
             part.setdefault(key, []).append(outcome)
     return chosen, later
+
+
+def _replaced(reports: Reports, key: LeaseKey, outcome: Outcome) -> Reports:
+    return reports | {key: [outcome if one.index == outcome.index else one for one in reports[key]]}
 
 
 def _reason(error: BaseException) -> str:

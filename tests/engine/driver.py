@@ -36,6 +36,11 @@ def reports_for(claims, end=End.SUCCEEDED, payload=None):
     return reports
 
 
+def reports_for_one(lease, index, payload, end=End.SUCCEEDED):
+    now = monotonic_us()
+    return {lease.key: [Outcome(index, end, payload, now, now)]}
+
+
 class Driver:
     """It is its engine's `Demand`: it takes `slots` branches at each tick, in order of right."""
 
@@ -59,6 +64,18 @@ class Driver:
     def tick(self, reports=None, *, slots=0, wait_for=None):
         self.slots = slots
         return self.engine.tick(reports or {}, wait_for)
+
+    def settle(self, reports=None, *, slots=0):
+        """Tick for as long as the engine asks to. Returns the last tick, with the leases of them all."""
+        leases = []
+        for _ in range(1000):
+            tick = self.tick(reports, slots=slots - sum(len(lease.branches) for lease in leases))
+            leases += tick.leases
+            if not tick.again:
+                tick.leases = leases
+                return tick
+            reports = tick.unrecorded
+        raise AssertionError("The engine asks for tick after tick.")
 
     def beat(self):
         presence.beat(self.session, presence.Identity(self.id, "test", 0, (), 1, 1, 1), presence.Condition())

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 BACKOFF = DEFERRAL = 1
-FREE = {"crashed": 2, "abandoned": 100, "interrupted": 10}  # How often each costs no attempt.
+FREE = {"crashed": 2, "abandoned": 7, "interrupted": 10}  # How often each costs no attempt.
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Stage:
         self.branches = [Branch(self, index, item, due) for index, item in enumerate(items)]
         self.needed = {"first_success": 1, "quorum": spec.quorum}.get(spec.mode) if self.fans else None
         self.rate_key = spec.rate_key if self.fans else None
+        self.stopping = []  # Attempts that the deadline has failed, and whose handlers may still be running.
 
     def having(self, *statuses):
         return [branch for branch in self.branches if branch.status in statuses]
@@ -90,9 +91,10 @@ class Stage:
 
     def startable(self, now):
         limit = self.run.spec.concurrency if self.fans else None
-        if not self.open or self.won or len(self.running()) == limit:
+        if not self.open or self.won or len(self.running() + self.stopping) == limit:
             return []
-        return [branch for branch in self.having("pending") if branch.due <= now]
+        busy = [attempt.branch for attempt in self.stopping]
+        return [branch for branch in self.having("pending") if branch.due <= now and branch not in busy]
 
     def outcome(self):
         spec, total = self.run.spec, len(self.branches)
@@ -175,6 +177,7 @@ class Model:
         """The branches that a worker with room should have claimed. Whose turn a rate gives is not laid down."""
         stages = [stage for run in self.runs for stage in (run.stage, *run.cleanups) if not stage.rate_key]
         branches = [branch for stage in stages for branch in stage.startable(self.now)]
+        branches = [branch for branch in branches if branch.setbacks["abandoned"] < 2]  # Suspects may have to wait.
         return [branch for branch in branches if not (branch.perhaps_due and branch.due == self.now)]
 
     def commit(self, attempt):
@@ -186,6 +189,10 @@ class Model:
 
     def tick(self, endings):
         for attempt, how in endings:
+            branch = attempt.branch
+            if attempt in branch.stage.stopping:
+                branch.stage.stopping.remove(attempt)
+                branch.due, branch.perhaps_due = max(branch.due, self.now), True
             # What a handler reports after the deadline is too late. A lease that is taken back is not a report.
             if how in ("abandoned", "forgotten") or not self._is_late(attempt.branch.stage):
                 self._record(attempt, how)
@@ -193,7 +200,7 @@ class Model:
             for stage in run.cleanups:
                 stage.status = stage.outcome() or "running"
             if self._is_late(run.stage):
-                self._expire(run.stage)
+                self._expire(run.stage, [attempt for attempt, _ in endings])
             elif run.unseen and not (run.status == "running" and run.stage.due <= self.now):
                 continue
             while run.stage.status == "running" and (outcome := run.stage.outcome()):
@@ -254,8 +261,17 @@ class Model:
             if how == "fatal" or branch.failures >= stage.run.spec.max_attempts:
                 branch.status = "failed"
 
-    def _expire(self, stage):
+    def delete(self, run):
+        self.runs.remove(run)
+        for stage in run.stages + run.cleanups:
+            stage.stopping = []
+            for branch in stage.branches:
+                branch.status = "deleted"
+
+    def _expire(self, stage, ended):
         for branch in stage.running():
+            if branch.attempt not in ended:
+                stage.stopping.append(branch.attempt)
             self._record(branch.attempt, "fatal")
         if stage.status == "running" and stage.outcome() != "succeeded":
             for branch in stage.having("pending"):
@@ -281,7 +297,7 @@ class Model:
 
     def _tidy(self, run):
         stage = run.stage
-        if run.owed and not stage.running():
+        if run.owed and not stage.running() and not stage.stopping:
             run.owed = False
             run.cleanups.append(Stage(run, "cleanup"))
         if stage.fans and stage.open and stage.deadline is None and run.spec.deadline:

@@ -84,6 +84,7 @@ def exercise(worker):
         worker.session.skew_us += 200 * SECOND
         worker.tick(slots=AMPLE)
         worker.session.skew_us = 0
+        worker.tick(reports_for(claims, End.RETURNED))  # The handlers that the deadline overtook have stopped.
         worker.tick(slots=AMPLE)
     assert [Workflow.objects.get(pk=run.pk).status for run in runs] == ["completed"] * 4
     assert meter.statements > 30
@@ -200,9 +201,7 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
     for end in [*ends, None]:
         with round_trips() as trips:
             claims = worker.tick(reports, slots=AMPLE).leases
-        refills = [trip for trip in trips if "nextval" in trip[-1]]  # Step ids come in growing blocks, up to 256.
-        assert len(refills) <= 5
-        counts.append((len(trips) - len(refills), sum(map(len, trips)) - len(refills)))
+        counts.append((len(trips), sum(map(len, trips))))
         reports = {} if end is None else reports_for(claims, end)
     assert not claims
     return counts
@@ -212,18 +211,20 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
 @pytest.mark.parametrize(
     ("flow", "ends", "most_trips", "most_statements"),
     [
-        (fan_out(reducer_class=reducer).then(single), [End.SUCCEEDED] * 3, 3, 8),
-        (fan_out(), [End.FAILED, End.SUCCEEDED], 4, 9),
-        (fan_out(), [End.FATAL], 4, 10),
-        (fan_out(mode="quorum", quorum=2), [End.SUCCEEDED], 3, 9),
-        (fan_out(mode="first_success", concurrency=1), [End.SUCCEEDED], 3, 8),
-        (fan_out(mode="first_success", concurrency=2), [End.FAILED, End.SUCCEEDED], 4, 10),
+        (fan_out(reducer_class=reducer).then(single), [End.SUCCEEDED] * 3, 3, 10),
+        (fan_out(), [End.FAILED, End.SUCCEEDED], 4, 11),
+        (fan_out(), [End.FATAL], 4, 12),
+        (fan_out(mode="quorum", quorum=2), [End.SUCCEEDED], 3, 11),
+        (fan_out(mode="first_success", concurrency=1), [End.SUCCEEDED], 3, 10),
+        (fan_out(mode="first_success", concurrency=2), [End.FAILED, End.SUCCEEDED], 4, 12),
     ],
     ids=["chain", "retried", "failed", "quorum", "losers never started", "losers waiting to retry"],
 )
 def test_a_batch_takes_as_many_statements_for_200_runs_as_for_one(driver, flow, ends, most_trips, most_statements):
     worker = driver()
-    statements_of_each_tick(worker, fan_out().then(single), 100, 1, [End.SUCCEEDED] * 2)  # The first draws are smaller.
+    statements_of_each_tick(
+        worker, fan_out().then(single), 100, 1, [End.SUCCEEDED] * 2
+    )  # The first tick also sets the connection up.
     one = statements_of_each_tick(worker, flow, 1, 3, ends)
     assert statements_of_each_tick(worker, flow, 200, 3, ends) == one
     assert max(trips for trips, _ in one) <= most_trips

@@ -20,15 +20,18 @@ from django_queuety import InvalidTransition, codec, context, db, workflow
 from django_queuety.engine import presence, schedule
 from django_queuety.engine.messages import End, Outcome
 from django_queuety.engine.stamp import stamp
+from django_queuety.engine.suspects import Suspects
 from django_queuety.models import Attempt, Job, RateLimit, Step, Worker, Workflow
 from django_queuety.units import SECOND, monotonic_us
 from tests.app.models import Account, Entry
 from tests.engine import driver as handlers
 from tests.engine import model
 from tests.support.invariants import check_invariants
+from tests.support.refusals import refusing
 
 HOUR = 3600  # So long that the real time which passes never matters.
 AMPLE = 1000
+REFUSED = "an output that the database refuses"
 ENDS = {
     "succeeded": End.SUCCEEDED,
     "failed": End.FAILED,
@@ -116,6 +119,7 @@ class Machine(RuleBasedStateMachine):
         self.agreed = False
         for driver in drivers:
             driver.beat()
+            driver.engine.suspects = Suspects()
         self.wait(0)
 
     @initialize(spec=specs, room=slots)
@@ -162,6 +166,35 @@ class Machine(RuleBasedStateMachine):
         self.drivers[worker].beat()
         if not comes_back:
             self.in_hand[worker], self.outbox[worker] = [], []
+            self.drivers[worker].engine.suspects = Suspects()
+
+    @rule(worker=workers, pick=picks)
+    def have_a_write_refused(self, worker, pick):
+        """The job whose output is refused fails for good, and nothing else is any different."""
+        self.tick(worker, 0)
+        hand = self.in_hand[worker]
+        if hand:
+            self.agreed = False
+            attempt = hand.pop(pick % len(hand))
+            tick = self.drivers[worker].settle(
+                handlers.reports_for_one(self.claims[attempt], attempt.branch.index, REFUSED)
+            )
+            assert not tick.unrecorded
+            self.model.tick([(attempt, "fatal")])
+            self.tick(worker, 0)
+
+    @rule(pick=picks, in_sql=st.booleans(), spec=specs)
+    def delete(self, pick, in_sql, spec):
+        """Workers may still hold its jobs. Another run takes its place, so that there is always one to operate on."""
+        self.agreed = False
+        run = self.model.runs[pick % len(self.model.runs)]
+        self.model.delete(run)
+        if in_sql:
+            db.borrow().query(f"DELETE FROM {Workflow._meta.db_table} WHERE id = :id", id=self.ids[run])
+        else:
+            Workflow.objects.filter(pk=self.ids[run]).delete()
+        self.compare()
+        self.dispatch(spec)
 
     @rule(worker=workers, ended=endings, room=slots)
     def lose_the_answer_to_a_commit(self, worker, ended, room):
@@ -244,9 +277,10 @@ class Machine(RuleBasedStateMachine):
             attempt
             for attempt, claim in self.claims.items()
             if self.owners[attempt] == owner and claim.key not in keys
-            if attempt.branch.status == "running" and attempt.branch.attempt is attempt
+            if (attempt.branch.status == "running" and attempt.branch.attempt is attempt)
+            or attempt in attempt.branch.stage.stopping
         ]
-        assert {(key, outcome[0]) for key, outcomes in strays.items() for outcome in outcomes} == {
+        assert {(key, outcome.index) for key, outcomes in strays.items() for outcome in outcomes} == {
             (self.claims[attempt].key, attempt.branch.index) for attempt in lost
         }
         self.tick(worker, room, strays, [(attempt, how) for attempt in lost])
@@ -293,6 +327,7 @@ class Machine(RuleBasedStateMachine):
 
     def compare(self):
         snapshot = check_invariants()
+        assert len(snapshot) == len(self.model.runs)
         outputs = dict(Job.objects.filter(status="succeeded").values_list("id", "stored_output"))
         for stored in snapshot:
             run = self.runs[stored.pk]
@@ -346,4 +381,5 @@ def test_the_engine_agrees_with_the_model(driver, signal_log, monkeypatch):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    copy_context().run(run_state_machine_as_test, lambda: Machine(drivers, account), settings=limits)
+    with refusing(Job, "UPDATE", f"NEW.stored_output = '{REFUSED}'"):
+        copy_context().run(run_state_machine_as_test, lambda: Machine(drivers, account), settings=limits)

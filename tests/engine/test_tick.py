@@ -3,7 +3,7 @@
 import pytest
 from django.db import OperationalError, connection, transaction
 
-from django_queuety import db, pause_workflow, workflow
+from django_queuety import db, pause_workflow, retry_workflow, workflow
 from django_queuety.engine import presence
 from django_queuety.engine.messages import End
 from django_queuety.engine.stamp import stamp
@@ -17,15 +17,31 @@ def fan_out(**options):
 
 def test_a_deadline_stops_what_a_failed_step_left_running(driver):
     worker, run = driver(), fan_out(deadline=100).on_failure(cleanup).dispatch({"items": [0] * 3})
-    first, _ = (worker.tick(slots=1).leases for _ in range(2))
+    first, second = (worker.tick(slots=1).leases for _ in range(2))
     assert not worker.tick(reports_for(first, End.FATAL), slots=1).leases
     worker.session.skew_us = 101 * SECOND
-    assert [claim.assignment.plan.kind.name for claim in worker.tick(slots=1).leases] == ["on_failure"]
+    assert not worker.tick(slots=1).leases
+    [cleaning] = worker.tick(reports_for(second, End.RETURNED), slots=1).leases
+    assert cleaning.assignment.name == "on_failure"
     assert list(run.steps.get().jobs.values_list("status", "error_type")) == [
         ("failed", "Broken"),
         ("failed", "DeadlineExceeded"),
         ("pending", ""),
     ]
+
+
+@pytest.mark.parametrize(("concurrency", "beside"), [(1, []), (2, [1]), (None, [1])])
+def test_a_branch_that_a_deadline_failed_counts_until_its_handler_has_stopped(driver, concurrency, beside):
+    worker, run = driver(), fan_out(deadline=100, concurrency=concurrency).dispatch({"items": [0, 0]})
+    overtaken = worker.tick(slots=1).leases
+    worker.session.skew_us = 101 * SECOND
+    assert [ended.status for ended in worker.tick().ended_runs] == ["failed"]
+    retry_workflow(run)
+    worker.session.skew_us = SECOND
+    assert [one.index for lease in worker.settle(slots=2).leases for one in lease.branches] == beside
+    worker.session.skew_us = 2 * SECOND
+    [lease] = worker.settle(reports_for(overtaken), slots=2).leases
+    assert ([one.index for one in lease.branches], run.steps.get().succeeded) == ([0], 0)
 
 
 def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(driver):
@@ -38,15 +54,6 @@ def test_slots_allotted_to_retries_that_are_not_due_go_to_other_steps_at_once(dr
     assert ([len(claim.branches) for claim in tick.leases], tick.again) == ([1], True)
     tick = worker.tick(slots=3)
     assert ([claim.assignment.workflow_id for claim in tick.leases], tick.again) == ([other.pk], False)
-
-
-def test_the_jobs_of_lost_workers_stay_free_100_times_and_never_queue_for_a_process_of_their_own(driver):
-    worker, run = driver(), fan_out(max_attempts=1).dispatch({"items": [0] * 3})
-    claims = worker.tick(slots=3).leases
-    for _ in range(100):
-        claims = worker.tick(reports_for(claims, End.ABANDONED), slots=3).leases
-        assert [(len(claim.branches), claim.isolated) for claim in claims] == [(3, False)]
-    assert [ended.id for ended in worker.tick(reports_for(claims, End.ABANDONED)).ended_runs] == [run.pk]
 
 
 def test_a_turn_under_a_rate_limit_is_work_to_wait_for_and_a_delay_is_not(driver):

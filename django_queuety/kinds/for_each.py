@@ -33,7 +33,7 @@ class ForEach(Kind):
     def count_branches(self, plan: StepPlan, state: Entries) -> int:
         value = state.get(codec.encode(plan.settings["items_key"]))
         if value is None:
-            keys = ", ".join(repr(codec.decode(key))[:60] for key in list(state)[:20])
+            keys = ", ".join(repr(codec.show(key))[:60] for key in list(state)[:20])
             raise CannotOpen(f"{_source(plan)} is missing. The state has {keys or 'no keys'}.")
         count = codec.count_items(value)
         if count is None:

@@ -20,7 +20,8 @@ def store_update(assignment: Assignment, value: object) -> str:
         raise SerializationError(
             f"The output must be a dict, not {type(value).__name__}: it is merged into the state. None changes nothing."
         )
-    state, update = assignment.state, dict(value.items())
+    state = assignment.state
+    update = _with_known_keys(state, value)
     if (target := update.pop(NEXT_STEP, None)) is not None:
         update[NEXT_STEP] = _check_jump(assignment, target)
     kept = _unchanged_aggregates(state, update)
@@ -31,6 +32,14 @@ def store_update(assignment: Assignment, value: object) -> str:
     if not assignment.plan.kind.fans_out:
         entries = {key: text for key, text in entries.items() if state.get(key) != text}
     return codec.join_state(entries)
+
+
+def _with_known_keys(state: Entries, update: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Keys such as 1, 1.0 and True are one key to a dict, but are stored apart. As in a dict, the state's own stays."""
+    if all(type(key) is str for key in update):
+        return dict(update.items())
+    known = {key: key for key in map(codec.decode, state)}
+    return {known.get(key, key): value for key, value in update.items()}
 
 
 def _check_jump(assignment: Assignment, target: object) -> str:

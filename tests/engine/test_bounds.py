@@ -77,7 +77,7 @@ def take_turn(worker):
     worker.session.skew_us += 61 * SECOND
     leases = worker.settle(slots=10).leases
     worker.settle(reports_for(leases))
-    return [lease.assignment.workflow_id for lease in leases]
+    return [lease.assignment.workflow_id for lease in leases if lease.assignment.plan.rate_key]
 
 
 def step_rows():

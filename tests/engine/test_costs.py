@@ -79,7 +79,7 @@ def exercise(worker):
         presence.view_steps(worker.session, [claim.assignment.step_id for claim in claims])
         [atomic] = [claim for claim in claims if claim.assignment.plan.atomic]
         with (session := db.borrow()).transaction():
-            assert stamp(session, atomic.assignment.step_id, 0, atomic.token, "null", 1)
+            assert stamp(session, atomic.assignment.step_id, 0, atomic.token, "null", 1, {})
         finish(worker, [claim for claim in claims if not claim.assignment.plan.options.deadline])
         worker.session.skew_us += 200 * SECOND
         worker.tick(slots=AMPLE)
@@ -222,9 +222,7 @@ def statements_of_each_tick(worker, flow, runs, width, ends):
 )
 def test_a_batch_takes_as_many_statements_for_200_runs_as_for_one(driver, flow, ends, most_trips, most_statements):
     worker = driver()
-    statements_of_each_tick(
-        worker, fan_out().then(single), 100, 1, [End.SUCCEEDED] * 2
-    )  # The first tick also sets the connection up.
+    worker.tick()  # The first tick also sets the connection up.
     one = statements_of_each_tick(worker, flow, 1, 3, ends)
     assert statements_of_each_tick(worker, flow, 200, 3, ends) == one
     assert max(trips for trips, _ in one) <= most_trips

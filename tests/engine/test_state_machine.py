@@ -261,7 +261,7 @@ class Machine(RuleBasedStateMachine):
         with session.transaction():
             Entry.objects.create(account=self.account, amount=attempt.serial)
             output, needed = stored_output(attempt), claim.assignment.plan.needed
-            accepted = stamp(session, claim.assignment.step_id, attempt.branch.index, claim.token, output, needed)
+            accepted = stamp(session, claim.assignment.step_id, attempt.branch.index, claim.token, output, needed, {})
             session.flush()
             transaction.set_rollback(not accepted)
         assert accepted == self.model.commit(attempt)

@@ -87,7 +87,7 @@ def test_a_lease_is_not_taken_back_from_under_an_atomic_commit(driver):
     [claim] = worker.tick(slots=1).leases
     lost = presence.find_strays(worker.session, worker.id + 1, (), judge_others=True)
     with (session := db.borrow()).transaction():
-        assert stamp(session, claim.assignment.step_id, 0, claim.token, "7", None)
+        assert stamp(session, claim.assignment.step_id, 0, claim.token, "7", None, {})
         with pytest.raises(db.Busy):
             worker.tick(lost, slots=1)
     assert not worker.tick(lost, slots=1).leases
@@ -110,7 +110,7 @@ def test_stamps_survive_a_pool_and_a_driver_that_prepares_statements(driver, mon
         for index in range(4):
             with (session := db.borrow()).transaction():
                 session.query("SELECT :index", index=index)
-                assert stamp(session, claim.assignment.step_id, index, claim.token, "null", None)
+                assert stamp(session, claim.assignment.step_id, index, claim.token, "null", None, {})
                 transaction.set_rollback(True)
             if "pool" in options:
                 connection.close()

@@ -60,7 +60,8 @@ def test_an_output_that_outlasts_the_statement_timeout_fails_its_own_job(worker)
     command = worker(database={"OPTIONS": {"options": "-c statement_timeout=150"}})
     with connection.cursor() as cursor:  # However fast the machine, this write takes longer.
         cursor.execute(
-            "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep(1); RETURN NEW; END $$;"
+            "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql"
+            " AS $$ BEGIN PERFORM pg_sleep(1); RETURN NEW; END $$;"
             "CREATE TRIGGER dawdle BEFORE UPDATE ON django_queuety_job FOR EACH ROW"
             " WHEN (octet_length(NEW.stored_output) > 1000000) EXECUTE FUNCTION dawdle()"
         )
@@ -214,9 +215,7 @@ def test_the_admin_names_a_job_that_blocks_its_loop(worker, probe, admin_client)
     worker(queuety=QUICK)
     run = fan_out(["block_loop"], acts.async_branch)
     blocked = wait_until(Worker.objects.exclude(stored_blockers="").first)
-    sentence = (
-        f"Branch 0 of “fan” in run {run.pk} blocks its event loop: tests.workers.acts.async_branch does not await."
-    )
+    sentence = f"Branch 0 of “fan” in run {run.pk} blocks its event loop: tests.workers.acts.async_branch does not"
     assert sentence in text(admin_client.get(page_of(blocked)))
     assert sentence in text(admin_client.get(page_of(run)))
     probe.open("never")

@@ -10,5 +10,6 @@ ATTEMPTS = Table(Attempt)
 WORKERS = Table(Worker)
 RATES = Table(RateLimit)
 
-# The join does not say "=". That would let PostgreSQL walk a whole index while the table is small, and keep the plan.
-STEPS_WITH_RUNS = f"{STEPS} s JOIN {RUNS} w ON w.id BETWEEN s.workflow_id AND s.workflow_id"
+# While a table is small, PostgreSQL likes to walk a whole index of it, and keeps that plan as the table grows.
+# It cannot here, because the join does not say "=" and reads a column that is in no index.
+STEPS_WITH_RUNS = f"{STEPS} s JOIN {RUNS} w ON w.id BETWEEN s.workflow_id AND s.workflow_id AND w.step_count > 0"

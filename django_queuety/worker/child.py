@@ -9,7 +9,7 @@ from traceback import FrameSummary
 from typing import TextIO
 from weakref import WeakValueDictionary
 
-from django_queuety.engine.messages import End, LeaseKey, Outcome
+from django_queuety.engine.messages import AssignmentKey, End, LeaseKey, Outcome
 from django_queuety.runner import Lease, RunningJob, Work, delivery
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
@@ -20,7 +20,6 @@ from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.loop_watch import PULSE_SECONDS, LoopWatch
 from django_queuety.worker.protocol import (
     Answer,
-    AssignmentKey,
     Exit,
     Forget,
     Interrupt,
@@ -125,7 +124,7 @@ class Child:
                 jobs = [RunningJob(lease, *branch) for branch in order.branches]
                 self._pool_of(lease).submit(jobs, urgent=order.urgent)
             case Learn():
-                self._works[AssignmentKey.of(order.assignment)] = Work(order.assignment)
+                self._works[order.assignment.identity] = Work(order.assignment)
             case Forget():
                 for key in order.assignments:
                     del self._works[key]

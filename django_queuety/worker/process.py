@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import psutil
 
 from django_queuety.blockers import Blocked
-from django_queuety.engine.messages import Branch, LeaseKey, Outcome
+from django_queuety.engine.messages import AssignmentKey, Branch, LeaseKey, Outcome
 from django_queuety.units import SECOND
 from django_queuety.vocabulary import Pool
 from django_queuety.worker.allotment import SLOT
 from django_queuety.worker.janitor import kill_group, kill_tree
 from django_queuety.worker.launch import Launched
 from django_queuety.worker.lease_part import LeasePart
-from django_queuety.worker.protocol import AssignmentKey, Forget, Learn, LoopBlocked, Order, Recall, Run, Verdict
+from django_queuety.worker.protocol import Forget, Learn, LoopBlocked, Order, Recall, Run, Verdict
 from django_queuety.worker.slots import STALL_US, JobKey
 
 # A claimed job that has not started by then is handed back. So nothing is hoarded, and nothing starts
@@ -138,7 +138,7 @@ class ChildProcess:
         return [index for index in part.pending if not self.slots.may_have_taken(step_id, index, part.given_us)]
 
     def give(self, lease: LeasePart, branches: list[Branch], now: int, *, urgent: bool) -> None:
-        assignment = AssignmentKey.of(lease.assignment)
+        assignment = lease.assignment.identity
         if assignment not in self._assignments:
             self.outbox.append(Learn(lease.assignment))
         self._assignments[assignment] = self.active_us = now

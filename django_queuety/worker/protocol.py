@@ -2,21 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from django_queuety.engine.messages import Assignment, End, Failure, LeaseKey
+from django_queuety.engine.messages import Assignment, AssignmentKey, End, Failure, LeaseKey
 from django_queuety.worker.config import WorkerConfig
 from django_queuety.worker.slots import JobKey
 
 # An Outcome or a Branch as a plain tuple. There is one for each job, and named tuples are slow to pickle.
 Packed = tuple[Any, ...]
-
-
-class AssignmentKey(NamedTuple):
-    step_id: int
-    revision: int
-
-    @classmethod
-    def of(cls, assignment: Assignment) -> "AssignmentKey":
-        return cls(assignment.step_id, assignment.revision)
 
 
 class Verdict(NamedTuple):

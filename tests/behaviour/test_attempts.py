@@ -136,6 +136,7 @@ def test_retry_after_is_free_a_thousand_times(calls):
         drain(max_repeats=4)
     Job.objects.update(deferrals=F("deferrals") + 990)  # In place of as many more rounds.
     assert (finished(run).status, len(calls) + 990, errors(run)) == ("failed", 1002, ["RetryAfter"] * 2)
+    assert "first 1,000 RetryAfter are free" in run.error and "Ask for longer delays" in run.error
 
 
 NOON = datetime(2030, 1, 4, 12, tzinfo=UTC)

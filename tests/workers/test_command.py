@@ -113,7 +113,7 @@ def test_burst_runs_what_is_due_in_its_queues_and_exits(worker, signal_log):
     command = worker("--burst", "--queues", "a, b", ready=False)
     assert command.wait() == 0
     assert [run.wait(0).status for run in due] == ["completed", "completed"]
-    assert [step_of(run).leases for run in left] == [0, 0, 0]
+    assert [step_of(run).claims for run in left] == [0, 0, 0]
     assert signal_log.filter(signal="workflow_completed").count() == 2
     assert not Worker.objects.exists()
 

@@ -1,6 +1,7 @@
 """The context variables as the project's start-up left them. Every job begins with its own copy."""
 
 import copy
+import decimal
 from concurrent.futures import Executor
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import is_dataclass
@@ -13,20 +14,23 @@ from django_queuety import compat
 
 
 class StartContext:
+    """It serves the thread that made it, because an asgiref `Local` is visible to one thread at a time."""
+
     def __init__(self, context: Context) -> None:
         self._shared = Context()
-        self._mutable: dict[ContextVar[Any], object] = {}
+        self._mutable: list[tuple[ContextVar[Any], object]] = []
         for variable, value in context.items():
             own = _copy(value)
-            if own is value:
-                self._shared.run(variable.set, value)
+            if _is_default_decimal_context(value):  # Python makes one when it is needed, and most jobs need none.
+                continue
+            if own is value or _is_local_of_constants(value):
+                self._shared.run(variable.set, own)
             else:
-                self._mutable[variable] = own
+                self._mutable.append((variable, own))
 
     def new(self) -> Context:
-        """Call it in the thread that will enter the context."""
         context = self._shared.copy()
-        for variable, value in self._mutable.items():
+        for variable, value in self._mutable:
             context.run(variable.set, _copy(value))
         return context
 
@@ -34,9 +38,6 @@ class StartContext:
         """Have `sync_to_async` use `executor` in the contexts that are made from now on."""
         variable, value = compat.thread_sensitive_setting(executor)
         self._shared.run(variable.set, value)
-
-    def copy(self) -> "StartContext":
-        return StartContext(self.new())
 
 
 _remembered = StartContext(Context())
@@ -50,8 +51,23 @@ def remember() -> None:
     _remembered = StartContext(context)
 
 
-def get() -> StartContext:
-    return _remembered
+def for_this_thread() -> StartContext:
+    return StartContext(_remembered.new())
+
+
+def send_sync_calls_to(executor: Executor) -> None:
+    """As the method, for every thread that calls `for_this_thread` from now on."""
+    _remembered.send_sync_calls_to(executor)
+
+
+def _is_default_decimal_context(value: object) -> bool:
+    return type(value) is decimal.Context and repr(value) == repr(decimal.DefaultContext)
+
+
+def _is_local_of_constants(value: object) -> bool:
+    """Setting an attribute of a `Local` makes a new value, so jobs can share one that holds nothing mutable."""
+    attributes = compat.local_values(value)
+    return attributes is not None and all(_copy(entry) is entry for entry in attributes.values())
 
 
 def _forget_caches() -> None:

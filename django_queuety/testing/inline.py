@@ -114,7 +114,7 @@ class InlineWorker:
 
     def _run(self, job: RunningJob) -> Outcome:
         with connections.entered(JobConnections(self._lend)):
-            return self._new_context(start_context.get()).run(run, job)
+            return self._new_context(start_context.for_this_thread()).run(run, job)
 
     def _lend(self, wrapper: BaseDatabaseWrapper) -> Loan:
         if wrapper.alias not in self._wrappers:  # The job has added a database.
@@ -128,7 +128,7 @@ class InlineWorker:
 
     async def _run_async(self, jobs: list[RunningJob]) -> None:
         """Go on with the rounds while async jobs run side by side, as they do in a worker."""
-        thread, start = CallingThread(self._lend), start_context.get().copy()
+        thread, start = CallingThread(self._lend), start_context.for_this_thread()
         start.send_sync_calls_to(thread)
         try:
             while jobs or self._tasks:

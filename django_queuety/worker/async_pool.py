@@ -57,8 +57,7 @@ class AsyncPool:
         self._free = slots
         self._tasks: dict[RunningJob, asyncio.Task[None]] = {}
         self._sync_threads = SyncThreads(sync_threads)
-        self._start_context = start_context.get()
-        self._start_context.send_sync_calls_to(self._sync_threads)
+        start_context.send_sync_calls_to(self._sync_threads)
         self._executor = _Executor()
         self._refilling = False
         self.loop.set_default_executor(self._executor)
@@ -105,6 +104,7 @@ class AsyncPool:
 
     def _run_loop(self) -> None:
         asyncio.set_event_loop(self.loop)
+        self._start_context = start_context.for_this_thread()
         while True:
             with suppress(SystemExit, KeyboardInterrupt):  # Raised in a task that a handler made.
                 self.loop.run_forever()

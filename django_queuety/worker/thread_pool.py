@@ -3,6 +3,8 @@
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from contextvars import Context
 from queue import SimpleQueue
 
 from django_queuety import start_context
@@ -51,18 +53,20 @@ class ThreadPool:
 
     def _serve(self, number: int, slot: Slot) -> None:
         connections.enter(JobConnections(WorkerLoan))
-        while is_sound := self._run_jobs(number, slot):
-            if not self._wakes.get():
-                break
+        start, is_sound = None, True
+        while is_sound and self._wakes.get():
+            start = start or start_context.for_this_thread()  # By the first job, the process has finished starting.
+            is_sound = self._run_jobs(number, slot, start.new)
         close_kept()
         if not is_sound:
             self._threads[number] = successor = self._new_thread(number, slot)
             successor.start()
+            self._wakes.put(True)
 
-    def _run_jobs(self, number: int, slot: Slot) -> bool:
+    def _run_jobs(self, number: int, slot: Slot, new_context: Callable[[], Context]) -> bool:
         """Run jobs until none is in line. False if one has left the thread unfit for others."""
         take, add, current, start = self.line.take, self._outbox.add, self._current, slot.start
-        new_context, is_sound = start_context.get().new, True
+        is_sound = True
         while is_sound and (job := take()):
             current[number], job.on_start = job, start
             slot.take(job.lease.key, job.index)

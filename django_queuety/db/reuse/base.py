@@ -1,5 +1,6 @@
 """What a job's clean start asks of a database."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -19,8 +20,8 @@ class ReusableConnection:
     `owner` is the wrapper that opens it and that `connection_created` receivers see. No job is given that wrapper.
     """
 
-    # The attributes of the driver's connection that change how it behaves.
-    driver_attributes: ClassVar[tuple[str, ...]] = ()
+    # It reads the attributes of the driver's connection that change how it behaves.
+    driver_state: ClassVar[Callable[[Any], object]] = staticmethod(lambda driver: None)
 
     def __init__(self, owner: BaseDatabaseWrapper) -> None:
         self.owner = owner
@@ -34,8 +35,8 @@ class ReusableConnection:
     def _connect(self) -> None:
         self.owner.ensure_connection()
 
-    def _read_driver_state(self) -> list[object]:
-        return [getattr(self.driver, name) for name in self.driver_attributes]
+    def _read_driver_state(self) -> object:
+        return type(self).driver_state(self.driver)
 
     def _is_driver_changed(self) -> bool:
         return self._read_driver_state() != self._driver_state
@@ -54,7 +55,7 @@ class ReusableConnection:
         return True
 
     def watch_cursor(self, cursor: Any) -> None:
-        """Make sure that a new cursor of the driver has a true `closed`."""
+        """Take note of a new cursor of the driver, and make sure that its `closed` is true to the facts."""
 
     def is_outdated(self, age_seconds: float, *, must_write: bool) -> bool:
         """Whether a new connection might be able to do what this one cannot."""

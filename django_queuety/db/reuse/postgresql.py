@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import attrgetter
+from time import monotonic
 from typing import Any
 
 import psycopg
@@ -35,6 +37,22 @@ _SET_BY_FUNCTIONS = r"""
         regexp_matches(prosrc, $$(?:set_config\s*\(\s*'|\mset\s+(?:session\s+)?)(\w+(?:\.\w+)+)$$, 'gi') found
     WHERE oid >= 16384 AND prosrc ILIKE '%set%'
 """
+# Whether a trigger, view, default or policy might change a session, though the statement that runs it only names rows.
+# The numbers are the fixed ids of set_config and of the session's advisory lock functions.
+_HAS_HIDDEN_EFFECTS = r"""
+    SELECT EXISTS (
+        SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13) AND (prosrc = '' OR prosrc ~*
+            $$set_config|advisory|\m(temp|pg_temp|listen|execute|open|prepare|reset|discard)$$
+            OR prosrc ~* $$(^|[;\n'"]|\m(begin|then|else|loop))\s*set\s$$)
+    ) OR EXISTS (
+        SELECT FROM (
+            SELECT ev_action::text FROM pg_catalog.pg_rewrite WHERE oid >= 16384
+            UNION ALL SELECT adbin::text FROM pg_catalog.pg_attrdef
+            UNION ALL SELECT concat(polqual, polwithcheck) FROM pg_catalog.pg_policy
+        ) stored (tree) WHERE tree ~ ':funcid (2078|288[0-9]|289[0-2]) '
+    )
+"""
+_SCHEMA_SECONDS = 2.0  # How long that answer is believed.
 _SETTABLE = "SELECT name FROM pg_catalog.pg_settings WHERE context = 'user' AND name NOT LIKE 'transaction%'"
 _MOST_NAMES = 200  # A long job's parameters may hold any number of texts that look like the name of a setting.
 _READ_ONLY_SECONDS = 1.0  # How long a replica's connection is kept before a new one is tried.
@@ -99,7 +117,7 @@ def swap_settings(wrapper: BaseDatabaseWrapper, settings: Settings) -> Settings:
 
 
 class ReusablePostgreSQL(ReusableConnection):
-    driver_attributes = (
+    driver_state = attrgetter(
         "autocommit",
         "cursor_factory",
         "deferrable",
@@ -113,6 +131,8 @@ class ReusablePostgreSQL(ReusableConnection):
         self._effect = Effect.NONE  # Of all statements since the last reset.
         self._names: set[str] = set()  # Of the settings that those may have changed.
         self._set_by_functions: list[str] | None = None
+        self._has_hidden_effects = True
+        self._ask_again_at = 0.0
         super().__init__(owner)
         try:
             with owner.wrap_database_errors:
@@ -138,7 +158,7 @@ class ReusablePostgreSQL(ReusableConnection):
             del owner.get_new_connection
 
     def _watch(self, driver: Any) -> None:
-        note = self._note
+        note, server_cursor = self._note, driver.server_cursor_factory
 
         class Cursor(driver.cursor_factory):  # type: ignore[misc]
             __slots__ = ()
@@ -151,6 +171,14 @@ class ReusablePostgreSQL(ReusableConnection):
                 note(query, None, driver)
                 return super().executemany(query, params_seq, **options)
 
+            def stream(self, query: Any, params: Any = None, **options: Any) -> Any:
+                note(query, params, driver)
+                return super().stream(query, params, **options)
+
+        def named_cursor(*arguments: Any, **options: Any) -> Any:
+            self.watch_cursor(cursor := server_cursor(*arguments, **options))
+            return cursor
+
         def counted(end: Callable[[], None]) -> Callable[[], None]:
             def count_and_end() -> None:
                 self.transactions_ended += 1
@@ -158,7 +186,7 @@ class ReusablePostgreSQL(ReusableConnection):
 
             return count_and_end
 
-        driver.cursor_factory = Cursor
+        driver.cursor_factory, driver.server_cursor_factory = Cursor, named_cursor
         driver.commit, driver.rollback = counted(driver.commit), counted(driver.rollback)
 
     def _note(self, query: Any, params: object, driver: Any) -> None:
@@ -207,6 +235,10 @@ class ReusablePostgreSQL(ReusableConnection):
         status = driver_of(wrapper).pgconn.transaction_status
         return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
 
+    def watch_cursor(self, cursor: Any) -> None:
+        if isinstance(cursor, psycopg.ServerCursor):  # Its statement does not pass the watch.
+            self._effect |= Effect.UNKNOWN
+
     def has_written(self) -> bool:
         with suppress(psycopg.Error):
             return ask(self.driver, "SELECT pg_current_xact_id_if_assigned()") != [None]
@@ -254,8 +286,19 @@ class ReusablePostgreSQL(ReusableConnection):
     def reset(self) -> bool:
         if self._is_past_resetting():
             return False
+        only_rows = self._effect is Effect.NONE
         self._forget_statements()
         try:
-            return not self._direct or self.driver.pgconn.exec_(self._reset_sql).status != ExecStatus.FATAL_ERROR
+            if not self._direct or (only_rows and not self._may_hide_effects()):
+                return True
+            return bool(self.driver.pgconn.exec_(self._reset_sql).status != ExecStatus.FATAL_ERROR)
         except psycopg.Error:
             return False
+
+    def _may_hide_effects(self) -> bool:
+        """Whether reading and writing rows might have changed the session. Most jobs do no more than that."""
+        if (now := monotonic()) < self._ask_again_at:
+            return self._has_hidden_effects
+        self._has_hidden_effects = ask(self.driver, _HAS_HIDDEN_EFFECTS) == ["t"]
+        self._ask_again_at = now + _SCHEMA_SECONDS
+        return True

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -27,7 +28,7 @@ def _with_closed(kind: type) -> type:
 
 
 class ReusableSQLite(ReusableConnection):
-    driver_attributes = ("isolation_level", "row_factory", "text_factory")
+    driver_state = attrgetter("isolation_level", "row_factory", "text_factory")
 
     def __init__(self, owner: BaseDatabaseWrapper) -> None:
         super().__init__(owner)

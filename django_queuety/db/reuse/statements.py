@@ -1,7 +1,7 @@
 """What a PostgreSQL statement may do to its session, judged by its text.
 
-No job's isolation rests on this, because a session is reset whatever its statements were. It decides how closely
-to look at a session before an async job lets go of it, and when a reset is not enough.
+It errs on the safe side: a statement has no effect only if it reads or writes rows and calls nothing but a few
+functions that are known to be pure.
 """
 
 import re

@@ -1,6 +1,6 @@
 """`django.db.connections`, as one job sees it.
 
-A job gets a new wrapper for each alias that it uses, so nothing that it does to one can reach another job.
+A job gets a wrapper of its own for each alias that it uses, so nothing that it does to one can reach another job.
 The wrapper does not connect. It borrows a connection that is already open, through a `Loan`.
 """
 
@@ -51,10 +51,14 @@ class Loan(ABC):
 class JobConnections:
     """The wrappers of one job. After `end()` it is ready for another."""
 
-    __slots__ = ("_lend", "loans")
+    __slots__ = ("_lend", "loans", "renew")
 
-    def __init__(self, lend: Callable[[BaseDatabaseWrapper], Loan]) -> None:
+    def __init__(
+        self, lend: Callable[[BaseDatabaseWrapper], Loan], renew: Callable[[str], Loan | None] = lambda alias: None
+    ) -> None:
+        """`lend` makes the loan for a new wrapper. `renew` may give one for an alias whose wrapper is like new."""
         self._lend = lend
+        self.renew = renew
         self.loans: dict[str, Loan] = {}
 
     def adopt(self, alias: str, wrapper: BaseDatabaseWrapper) -> None:
@@ -132,10 +136,12 @@ class _Storage:
         job = _here.job
         if job is None:
             return getattr(_djangos(self), alias)
-        try:
-            return job.loans[alias].wrapper
-        except KeyError:
-            raise AttributeError(alias) from None
+        loan = job.loans.get(alias)
+        if loan is None:
+            if (loan := job.renew(alias)) is None:
+                raise AttributeError(alias)  # Django now makes a wrapper, and sets it.
+            job.loans[alias] = loan
+        return loan.wrapper
 
     def __setattr__(self, alias: str, wrapper: BaseDatabaseWrapper) -> None:
         if (job := _here.job) is None:

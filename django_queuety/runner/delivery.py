@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
@@ -17,11 +16,10 @@ from django_queuety.exceptions import RetryAfter
 from django_queuety.models import Workflow
 from django_queuety.runner import cleanup, connections, forks, loops
 from django_queuety.runner.connections import JobConnections
-from django_queuety.runner.failures import describe, for_log
+from django_queuety.runner.failures import log_exception
 from django_queuety.runner.job import RunningJob
 from django_queuety.start_context import StartContext
 
-logger = logging.getLogger("django_queuety")
 
 _PATIENCE_SECONDS = 0.25
 _POSTPONE_SECONDS = 0.5
@@ -86,17 +84,17 @@ def _call_receiver(
     if run is None:
         return
     arguments = details | {"step": run.steps.get(pk=details["step"])} if "step" in details else details
+    call = partial(receiver, signal=signals.BY_NAME[assignment.name], sender=Workflow, workflow=run, **arguments)
     if inspect.iscoroutinefunction(receiver):
         run.state  # noqa: B018 - loaded here, because async code could not.
-        receiver = partial(async_to_sync(forks.acall), receiver)
+        call = partial(async_to_sync(forks.acall), call)
     try:
         try:
-            forks.call(receiver, signal=signals.BY_NAME[assignment.name], sender=Workflow, workflow=run, **arguments)
+            forks.call(call)
         finally:
             loops.disown()
         cleanup.require_commit(job, own)
     except (Exception, SystemExit) as error:
         if db.borrow().is_outage(error):
             raise
-        trace = for_log(describe(error))
-        logger.error("Receiver %s of %s raised, for run %s.%s", name, assignment.name, run.pk, trace)
+        log_exception(error, "Receiver %s of %s raised, for run %s.", name, assignment.name, run.pk)

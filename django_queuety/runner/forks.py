@@ -24,11 +24,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)
 
 
-def call(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def call(function: Callable[..., T], arguments: tuple[Any, ...] = ()) -> T:
     """Call `function`, and come back only in the process that called it."""
     depth = _depth
     try:
-        value = function(*args, **kwargs)
+        value = function(*arguments)
     except BaseException as error:
         if depth != _depth:
             _exit(error)
@@ -38,11 +38,11 @@ def call(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return value
 
 
-async def acall(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+async def acall(function: Callable[..., Any], arguments: tuple[Any, ...] = ()) -> Any:
     """As `call`, for a function whose result is awaited."""
     depth = _depth
     try:
-        value = await function(*args, **kwargs)
+        value = await function(*arguments)
     except BaseException as error:
         if depth != _depth:
             _exit(error)

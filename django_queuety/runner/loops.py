@@ -11,13 +11,12 @@ class _Here(threading.local):
 _here = _Here()
 
 
-def is_running() -> bool:
-    return asyncio._get_running_loop() is not None
+is_running = asyncio._get_running_loop  # It gives None where `get_running_loop` would raise, which is slow.
 
 
 def disown() -> None:
     """Forget a loop that was left running, as sync Playwright leaves one. Django would refuse every query."""
-    if asyncio._get_running_loop() is not None:
+    if is_running():
         asyncio._set_running_loop(None)
         _here.spoiled = True
 

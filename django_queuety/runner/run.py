@@ -25,10 +25,11 @@ def run(job: RunningJob) -> Outcome:
     own = connections.current()
     assert own is not None
     try:
+        handler, arguments = _prepare(job)
         if job.plan.options.atomic:
-            output = run_atomically(job, own, partial(_call, job, *_prepare(job)))
+            output = run_atomically(job, own, partial(_call, job, handler, arguments))
         else:
-            output = _call(job, *_prepare(job))
+            output = _call(job, handler, arguments)
             if own.loans or job.sync_calls or job.left_open:
                 cleanup.require_commit(job, own)
     except BaseException as error:
@@ -64,7 +65,7 @@ async def _acall(job: RunningJob) -> str:
         return await sync_to_async(_call)(job, handler, arguments)
     if not job.start():
         raise NotStarted
-    value = await forks.acall(handler.bind(), *arguments)
+    value = await forks.acall(handler.bind(), arguments)
     try:
         return work.store(value)
     except SynchronousOnlyOperation:  # It holds a QuerySet or an aggregate.
@@ -86,11 +87,12 @@ def _call(job: RunningJob, handler: Handler, arguments: tuple[Any, ...]) -> str:
     if not job.start():
         raise NotStarted
     try:
-        value = forks.call(handler.bind(), *arguments)
+        value = forks.call(handler.bind(), arguments)
     finally:
-        loops.disown()
+        if loops.is_running():
+            loops.disown()
     if type(value) is CoroutineType:
-        value = async_to_sync(forks.acall)(_finish, value)
+        value = async_to_sync(forks.acall)(_finish, (value,))
     return job.lease.work.store(value)
 
 
@@ -101,7 +103,7 @@ async def _finish(awaitable: Awaitable[Any]) -> Any:
 def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
     now = monotonic_us()
     job.has_ended = True
-    if job.has_timed_out(now):
+    if (job.overdue or job.plan.options.timeout is not None) and job.has_timed_out(now):
         return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
     if isinstance(result, str):
         return Outcome(job.index, End.SUCCEEDED, result, job.started_us, now)

@@ -12,16 +12,15 @@ from typing import Any
 
 from django_queuety import context, start_context
 from django_queuety.runner import Lease, RunningJob, arun, connections, forks, loops
-from django_queuety.runner.connections import JobConnections
 from django_queuety.worker.line import Line, Outbox, Reply
-from django_queuety.worker.loans import WorkerLoan, close_kept
+from django_queuety.worker.loans import close_kept, new_job_connections
 from django_queuety.worker.slots import JobKey, Slot
 from django_queuety.worker.sync_threads import SyncThreads
 
 
 def _call_and_disconnect(job: object, call: Callable[[], Any]) -> Any:
     """These threads are not counted in the worker's ceiling, so they keep no connection."""
-    own = JobConnections(WorkerLoan)
+    own = new_job_connections()
     with connections.entered(own):
         try:
             return forks.call(call)

@@ -1,6 +1,5 @@
 """The connections that each thread keeps open, and lends to one job after another."""
 
-import copy
 import os
 import threading
 from collections import defaultdict
@@ -8,7 +7,7 @@ from contextlib import suppress
 from operator import itemgetter
 from time import monotonic
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from django.db import Error
 from django.db import connections as django_connections
@@ -17,24 +16,50 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django_queuety import compat, db
 from django_queuety.db.reuse import ReusableConnection, Settings, reusable_class
 from django_queuety.runner import connections
-from django_queuety.runner.connections import Loan
+from django_queuety.runner.connections import JobConnections, Loan
 
 _TRUSTED_SECONDS = 0.02  # A connection that served a job this recently is not checked again.
+_CONTAINERS = (list, dict, set)
 _address = itemgetter("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS", "AUTOCOMMIT", "TIME_ZONE")
 
 
-def _own_settings(wrapper: BaseDatabaseWrapper) -> dict[str, Any]:
-    return {**wrapper.settings_dict, "OPTIONS": dict(wrapper.settings_dict["OPTIONS"])}
+def _own_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {**settings, "OPTIONS": dict(settings["OPTIONS"])}
+
+
+def _is_as_configured(wrapper: BaseDatabaseWrapper) -> bool:
+    """False for a wrapper that a job has made from settings of its own."""
+    return wrapper.settings_dict == django_connections.settings.get(wrapper.alias)
+
+
+class _Attributes:
+    """An object's attributes, as they are now."""
+
+    def __init__(self, instance: object) -> None:
+        self._instance = instance
+        self._values = {name: _shallow_copy(value) for name, value in vars(instance).items()}
+        self._containers = [(name, value) for name, value in self._values.items() if type(value) in _CONTAINERS]
+
+    def restore(self) -> None:
+        attributes = vars(self._instance)
+        if attributes.keys() != self._values.keys():
+            cached = compat.cached_values(self._instance)  # Such as the server's version, which takes a query.
+            self._values = {name: value for name, value in cached.items() if "timezone" not in name} | self._values
+            for name in attributes.keys() - self._values.keys():
+                del attributes[name]
+        attributes.update(self._values)
+        for name, value in self._containers:
+            attributes[name] = value.copy()
 
 
 class _Kept:
     """An open connection, and what opening it did to its wrapper."""
 
     def __init__(self, like: BaseDatabaseWrapper) -> None:
-        self.address = _address(_own_settings(like))
+        self.address = _address(_own_settings(like.settings_dict))
         self.opened_at = self.used_at = monotonic()
         self._must_write = like.alias == db.alias()
-        owner = type(like)(_own_settings(like), like.alias)
+        owner = type(like)(_own_settings(like.settings_dict), like.alias)
         before = {name: _shallow_copy(value) for name, value in vars(owner).items()}
         # Receivers may use the ORM. They must find the connection that is being opened, and nothing of the job's.
         with connections.entered(None):
@@ -53,6 +78,7 @@ class _Kept:
             if name not in compat.WRAPPERS_OWN | compat.TRANSACTION_STATE
             and (name not in before or before[name] != value)
         }
+        self._features = {name: value for name, value in vars(owner.features).items() if name != "connection"}
 
     def can_serve(self, wrapper: BaseDatabaseWrapper) -> bool:
         now, connection = monotonic(), self.connection
@@ -78,19 +104,17 @@ class _Kept:
                 wrapper.execute_wrappers[:0] = value  # The job may have added one already, and will pop it.
             else:
                 attributes[name] = _shallow_copy(value)
-        owner = self.connection.owner
-        for theirs, ours in ((wrapper.features, owner.features), (wrapper.ops, owner.ops)):
-            if len(vars(ours)) > 1:
-                vars(theirs).update(vars(ours), connection=theirs.connection)
+        vars(wrapper.features).update(self._features)
 
 
 def _shallow_copy(value: Any) -> Any:
-    return copy.copy(value) if type(value) in (list, dict, set) else value
+    return value.copy() if type(value) in _CONTAINERS else value
 
 
 class _Shelf(threading.local):
     def __init__(self) -> None:
         self.kept: dict[str, _Kept] = {}  # Those that no job has borrowed, by alias.
+        self.spare: dict[str, list[WorkerLoan]] = defaultdict(list)  # Loans that have ended, by alias.
 
 
 _shelf = _Shelf()
@@ -98,6 +122,18 @@ _parents: list[object] = []
 # What wrappers' `features` and `ops` have worked out, by alias. Some of it takes a query, which no job should repeat.
 _known_features: dict[str, dict[str, Any]] = defaultdict(dict)
 _known_ops: dict[str, dict[str, Any]] = defaultdict(dict)
+
+
+def new_job_connections() -> JobConnections:
+    return JobConnections(WorkerLoan, _renewed_loan)
+
+
+def _renewed_loan(alias: str) -> "WorkerLoan | None":
+    if not (spare := _shelf.spare.get(alias)) or alias not in django_connections.settings:
+        return None
+    loan = spare.pop()
+    loan.renew()
+    return loan
 
 
 def close_kept() -> None:
@@ -125,16 +161,34 @@ class WorkerLoan(Loan):
         self._kept: _Kept | None = None
         self._settings: Settings = {}  # What the job had set when it last let go of a connection.
         self._introduced = False
-        self._cursors: WeakSet[Any] = WeakSet()
+        self._cursors: set[ref[Any]] = set()
+        self._spare: list[WorkerLoan] | None = None  # Where it goes when it ends, if its wrapper can be renewed.
         self._vendor = reusable_class(wrapper)
         self._create_cursor = wrapper.create_cursor
-        wrapper.settings_dict = _own_settings(wrapper)
+        wrapper.settings_dict = _own_settings(wrapper.settings_dict)
         vars(wrapper.features).update(_known_features[wrapper.alias])
         vars(wrapper.ops).update(_known_ops[wrapper.alias])
         self._vendor.prepare(wrapper)
         if wrapper.connection is None:  # Otherwise the job has installed a connection of its own making.
             compat.override(wrapper, connect=self._borrow, disconnect=self._close)
             vars(wrapper)["create_cursor"] = self._create_watched_cursor
+            # Making a wrapper costs a tenth of a query. Other backends may do more in it than set attributes.
+            if type(wrapper).__module__.startswith("django.") and _is_as_configured(wrapper):
+                self._spare = _shelf.spare[wrapper.alias]
+                wrapper.ops.compiler("SQLCompiler")  # It keeps the module, which no job then has to look up.
+                self._as_new = [_Attributes(part) for part in (wrapper, wrapper.features, wrapper.ops)]
+
+    def renew(self) -> None:
+        """Make the wrapper as it was when it was new."""
+        if self._kept:  # Something has held on to the wrapper since its job ended, and has used it.
+            self._close()
+        wrapper = self.wrapper
+        for attributes in self._as_new:
+            attributes.restore()
+        wrapper.queries_log.clear()
+        wrapper.settings_dict = _own_settings(django_connections.settings[wrapper.alias])
+        compat.move_to_this_thread(wrapper)
+        self._settings, self._introduced = {}, False
 
     def _borrow(self) -> None:
         wrapper = self.wrapper
@@ -153,9 +207,10 @@ class WorkerLoan(Loan):
         if not self._introduced:
             self._introduced = True
             kept.introduce(wrapper)
-            # This is where a backend forgets what it knew of a session, as django-tenants does the search path.
-            wrapper.connection = None
-            wrapper.close()
+            if self._spare is None:
+                # This is where a backend forgets what it knew of a session, as django-tenants does the search path.
+                wrapper.connection = None
+                wrapper.close()
         owner = kept.connection.owner
         compat.attach(wrapper, owner.connection)
         wrapper.autocommit = owner.autocommit
@@ -165,11 +220,12 @@ class WorkerLoan(Loan):
         cursor = self._create_cursor(name)
         if self._kept:
             self._kept.connection.watch_cursor(cursor)
-            self._cursors.add(cursor)
+            self._cursors.add(ref(cursor, self._cursors.discard))
         return cursor
 
     def _open_cursors(self) -> list[Any]:
-        return [cursor for cursor in self._cursors if not getattr(cursor, "closed", False)] if self._cursors else []
+        cursors = [reference() for reference in list(self._cursors)]
+        return [cursor for cursor in cursors if cursor is not None and not getattr(cursor, "closed", False)]
 
     def _close(self, *, keep_settings: bool = False) -> None:
         if self._kept:
@@ -198,7 +254,9 @@ class WorkerLoan(Loan):
         wrapper, kept = self.wrapper, self._kept
         if kept is None:
             return wrapper.connection is None and not wrapper.in_atomic_block
-        if wrapper.in_atomic_block or self._open_cursors() or (settings := kept.connection.read_settings()) is None:
+        if wrapper.in_atomic_block or (self._cursors and self._open_cursors()):
+            return False
+        if (settings := kept.connection.read_settings()) is None:
             return False
         self._settings = settings
         self._give_back(kept)
@@ -210,13 +268,16 @@ class WorkerLoan(Loan):
     def end(self) -> None:
         wrapper = self.wrapper
         if kept := self._kept:
-            for cursor in self._open_cursors():
+            for cursor in self._open_cursors() if self._cursors else ():
                 with suppress(Exception):
                     cursor.close()
             self._give_back(kept)
         elif wrapper.connection is not None:
             with suppress(Exception):
                 wrapper.close()
+        if self._spare is not None:
+            self._spare.append(self)
+            return
         # Whoever still holds the wrapper now has an ordinary one, which would open its own connection.
         compat.end_override(wrapper)
         vars(wrapper).pop("create_cursor", None)

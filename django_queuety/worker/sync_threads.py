@@ -15,8 +15,7 @@ from typing import Any
 
 from django_queuety import context
 from django_queuety.runner import RunningJob, connections, forks, loops
-from django_queuety.runner.connections import JobConnections
-from django_queuety.worker.loans import WorkerLoan, close_kept
+from django_queuety.worker.loans import close_kept, new_job_connections
 
 logger = logging.getLogger("django_queuety")
 
@@ -40,7 +39,7 @@ class _Guest:
 
     def __init__(self, threads: "SyncThreads", job: RunningJob | None) -> None:
         self.job = job
-        self.connections = JobConnections(WorkerLoan)
+        self.connections = new_job_connections()
         self.thread: _Thread | None = None
         self.unfinished: set[Future[Any]] = set()
         self.ended = job is None
@@ -195,7 +194,7 @@ class SyncThreads(Executor):
 
     def _settle(self, guest: _Guest, thread: _Thread, future: Future[Any]) -> None:
         """After a call, either let the job keep the thread or ready it for other jobs."""
-        keeps = not guest.ended and (loops.is_running() or not guest.connections.pause())
+        keeps = not guest.ended and (loops.is_running() is not None or not guest.connections.pause())
         with self._lock:
             if not guest.ended:
                 guest.unfinished.discard(future)

@@ -9,9 +9,8 @@ from queue import SimpleQueue
 
 from django_queuety import start_context
 from django_queuety.runner import Lease, RunningJob, connections, loops, run
-from django_queuety.runner.connections import JobConnections
 from django_queuety.worker.line import Line, Outbox, Reply
-from django_queuety.worker.loans import WorkerLoan, close_kept
+from django_queuety.worker.loans import close_kept, new_job_connections
 from django_queuety.worker.slots import JobKey, Slot
 
 
@@ -52,7 +51,7 @@ class ThreadPool:
         return threading.Thread(target=self._serve, args=(number, slot), name=name, daemon=True)
 
     def _serve(self, number: int, slot: Slot) -> None:
-        connections.enter(JobConnections(WorkerLoan))
+        connections.enter(new_job_connections())
         start, is_sound = None, True
         while is_sound and self._wakes.get():
             start = start or start_context.for_this_thread()  # By the first job, the process has finished starting.

@@ -1,6 +1,5 @@
 """Running a handler in the transaction that records its success."""
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,10 +10,8 @@ from django_queuety import compat, db
 from django_queuety.engine.stamp import stamp
 from django_queuety.runner.cleanup import end_sync_calls
 from django_queuety.runner.connections import JobConnections, Loan, left_open
-from django_queuety.runner.failures import CommitRefused, describe, for_log
+from django_queuety.runner.failures import CommitRefused, log_exception
 from django_queuety.runner.job import RunningJob
-
-logger = logging.getLogger("django_queuety")
 
 # Where there is one write lock, threads queue here rather than in the database's sleep-and-retry loop.
 _only_writer = threading.RLock()
@@ -41,8 +38,7 @@ def run_atomically(job: RunningJob, own: JobConnections, call: Callable[[], str]
     except BaseException as error:
         if not committed:
             raise
-        trace = for_log(describe(error))
-        logger.error("An on_commit callback of %s raised. The job has succeeded.%s", job.plan.path, trace)
+        log_exception(error, "An on_commit callback of %s raised. The job has succeeded.", job.plan.path)
     return output
 
 

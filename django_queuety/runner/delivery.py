@@ -20,7 +20,6 @@ from django_queuety.runner.failures import log_exception
 from django_queuety.runner.job import RunningJob
 from django_queuety.start_context import StartContext
 
-
 _PATIENCE_SECONDS = 0.25
 _POSTPONE_SECONDS = 0.5
 

@@ -8,6 +8,7 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, connection, transaction
 from django.test import TestCase, TransactionTestCase
+from django.utils import timezone, translation
 
 from django_queuety import QueuetyError, current_job, retry_workflow, signals, workflow
 from django_queuety.models import Workflow
@@ -63,6 +64,49 @@ async def use_the_orm(state, item, index):
     return (await Account.objects.aget(pk=item)).name
 
 
+def surroundings():
+    found = [translation.get_language(), timezone.get_current_timezone_name(), getattr(connection, "tenant", None)]
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT coalesce(current_setting('app.tenant', true), ''), current_setting('work_mem')")
+            found += cursor.fetchone()
+    return found
+
+
+def change_surroundings(name):
+    translation.activate("de")
+    timezone.activate("Asia/Tokyo")
+    connection.tenant = name
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("SET work_mem = 4321")
+            cursor.execute("SELECT set_config('app.tenant', %s, false)", [name])
+
+
+def look_and_change(state, item, index):
+    seen = surroundings()
+    change_surroundings(item)
+    return [seen, surroundings()]
+
+
+async def look_and_change_async(state, item, index):
+    seen = await sync_to_async(surroundings)()
+    await sync_to_async(change_surroundings)(item)
+    await asyncio.sleep(0.01)
+    return [seen, await sync_to_async(surroundings)()]
+
+
+def leave_open(state, item, index):
+    if item == "open":
+        transaction.atomic().__enter__()
+    create(item)
+
+
+async def leave_open_async(state, item, index):
+    await sync_to_async(leave_open)(state, item, index)
+    await asyncio.sleep(0.01)
+
+
 class Scenarios:
     def names(self):
         return list(Account.objects.order_by("pk").values_list("name", flat=True))
@@ -80,6 +124,23 @@ class Scenarios:
         for atomic in (False, True):
             finished(workflow("w").then(use_on_commit, atomic=atomic).dispatch())
         assert self.names() == ["committed"] * 2
+
+    def test_handlers_and_the_test_do_not_see_each_others_surroundings(self):
+        clean = surroundings()
+        with translation.override("fr"), timezone.override("Europe/Paris"):
+            for handler in (look_and_change, look_and_change_async):
+                for name, (before, after) in zip(
+                    "abc", outputs(run_items(list("abc"), handler).state["out"]), strict=True
+                ):
+                    assert before == clean
+                    assert after == ["de", "Asia/Tokyo", name, name, "4321kB"][: len(clean)]
+            assert surroundings() == ["fr", "Europe/Paris", *clean[2:]]
+
+    def test_a_handler_that_leaves_a_transaction_open_fails(self):
+        for handler in (leave_open, leave_open_async):
+            run = run_items(["a", "open", "b"], handler, max_attempts=1, fail_fast=False)
+            assert errors(run) == ["TransactionManagementError"]
+        assert self.names() == ["a", "b"] * 2
 
     def test_async_handlers_see_the_tests_rows(self):
         assert outputs(run_items([create("a").pk, create("b").pk], use_the_orm).state["out"]) == ["a", "b"]

@@ -25,6 +25,7 @@ HEADINGS = (
     "runs joined twice",
     "signals missed",
     "atomic writes not made exactly once",
+    "successes whose writes are missing",
     "limits passed",
     "workers that died by themselves",
 )
@@ -39,6 +40,7 @@ class Audit:
         self.seen = Counter()  # How much there was to judge.
         self._writes, self._signals, self._children, self._spawned = Counter(), Counter(), Counter(), Counter()
         self._paced = []
+        self._plain_writes = set()
 
     def run(self):
         missing = set(self.storm.dispatched)
@@ -49,6 +51,7 @@ class Audit:
                 self._judge(run, whole[run.pk].state)
         self.findings["runs lost"] += [f"run {run_id}" for run_id in missing]
         self._judge_writes()
+        self._judge_plain_writes()
         self._judge_signals()
         self._judge_rate()
         for worker in self.storm.workers:
@@ -102,6 +105,9 @@ class Audit:
                 keys = [flows.write_key(run.pk, step.name, index) for index in won]
                 self._writes.update(keys)
                 self._spawned.update(keys if run.name == "spawning" else [])
+            elif run.name in flows.MESSY and step.name == "fan":
+                won = [job.index for job in step.all_jobs if job.status == "succeeded"]
+                self._plain_writes.update(flows.write_key(run.pk, step.name, index) for index in won)
         if run.name == "child":
             self._children[state["parent"]] += 1
         if run.name in ("limited", "paced") and "found" in state:
@@ -114,13 +120,18 @@ class Audit:
 
     def _judge_writes(self):
         found = self.findings["atomic writes not made exactly once"]
-        written = Counter(Entry.objects.values_list("key", flat=True))
+        written = Counter(Entry.objects.exclude(amount=0).values_list("key", flat=True))
         self.seen["atomic writes"] = written.total()
         for what, made, owed in (("write", written, self._writes), ("dispatch", self._children, self._spawned)):
             wrong = (made - owed) + (owed - made)
             found += [f"the {what} of {key} was made {made[key]} times, not {owed[key]}" for key in wrong]
         if (balance := Account.objects.aggregate(total=Sum("balance"))["total"]) != written.total():
             found.append(f"the accounts hold {balance}, after {written.total()} writes")
+
+    def _judge_plain_writes(self):
+        self.seen["writes of messy jobs"] = len(self._plain_writes)
+        written = set(Entry.objects.filter(amount=0).values_list("key", flat=True))
+        self.findings["successes whose writes are missing"] += sorted(self._plain_writes - written)
 
     def _judge_signals(self):
         records = SignalRecord.objects.order_by().values_list("workflow_id", "signal").annotate(Count("pk"))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from asgiref.sync import sync_to_async
+from django.db import connection, transaction
 from django.db.models import F
 
 from django_queuety import PermanentError, RetryAfter, current_job, workflow
@@ -15,6 +17,7 @@ ACCOUNTS = 20
 CONCURRENCY = 2
 STARTS_A_SECOND = 20
 LAPS = 3
+MESSY = ("messy", "messy_async")  # Their branches write an entry of 0, at least once.
 
 
 def write_key(run_id, step, index):
@@ -80,6 +83,44 @@ def credit(state, item, index):
     output = double(state, item, index)
     write(item)
     return output
+
+
+def check_clean():
+    """Fail for good if another job's mess is on the connection."""
+    question = "SHOW search_path" if connection.vendor == "postgresql" else "PRAGMA query_only"
+    with connection.cursor() as cursor:
+        cursor.execute(question)
+        [answer] = cursor.fetchone()
+    if answer in ("nowhere", 1) or hasattr(connection, "mess") or not connection.get_autocommit():
+        raise PermanentError("It inherited a mess.")
+
+
+def make_a_mess(item):
+    """On a first attempt, two items in three write in a transaction that they leave open."""
+    connection.mess = item
+    if current_job.attempt == 1 and item % 3:
+        if item % 3 == 1:
+            transaction.set_autocommit(False)
+        else:
+            transaction.atomic().__enter__()
+        write(item)  # The audit finds it if it is ever committed.
+        return
+    key = write_key(current_job.workflow_id, current_job.step, current_job.index)
+    Entry.objects.create(account_id=1, amount=0, key=key)
+    with connection.cursor() as cursor:
+        cursor.execute("SET search_path = nowhere" if connection.vendor == "postgresql" else "PRAGMA query_only = ON")
+
+
+def double_messily(state, item, index):
+    check_clean()
+    make_a_mess(item)
+    return item * 2
+
+
+async def double_messily_later(state, item, index):
+    await sync_to_async(double_messily)(state, item, index)
+    await asyncio.sleep(0.01)
+    return item * 2
 
 
 def spawn(state, item, index):
@@ -203,6 +244,8 @@ KINDS = dict(
         kind("credit", credit, 6, (2, 5), doubled(), atomic=True),
         kind("credit_first", credit, 3, (2, 4), doubled(1), atomic=True, mode="first_success"),
         kind("credit_quorum", credit, 3, (3, 5), doubled(2), atomic=True, mode="quorum", quorum=2),
+        kind("messy", double_messily, 3, (2, 4), doubled()),
+        kind("messy_async", double_messily_later, 3, (2, 4), doubled()),
         kind("fenced", name_the_claim, 8, (1, 3), check_items),
         kind("spawning", spawn, 1, (1, 2), doubled(), atomic=True),
         kind("limited", note_times, 3, (6, 10), check_items, concurrency=CONCURRENCY),

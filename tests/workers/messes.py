@@ -79,6 +79,11 @@ def set_through_the_orm(alias):
     list(Account.objects.using(alias).annotate(path=call)[:1])
 
 
+def stream_a_setting(alias):
+    connections[alias].ensure_connection()
+    list(connections[alias].connection.cursor().stream("SELECT set_config('work_mem', '99', false)"))
+
+
 def read_only_driver(alias):
     connections[alias].ensure_connection()
     connections[alias].connection.read_only = True
@@ -104,6 +109,7 @@ _BY_VENDOR = {
         "search path": statement("SET search_path = nowhere"),
         "set_config": statement("SELECT set_config(%s, %s, false)", "app.tenant", "a"),
         "function": statement("SELECT become_tenant('a')"),
+        "stream": stream_a_setting,
         "orm": set_through_the_orm,
         "driver's cursor": through_the_driver("SET search_path = nowhere"),
         "role": statement("SET ROLE pg_monitor"),

@@ -50,8 +50,16 @@ def errors(run):
 @pytest.fixture(autouse=True)
 def _database(transactional_db):
     Account.objects.create(name="first")
+
+
+@pytest.fixture
+def function():
+    """Without one like it in the database, a job that only reads and writes rows is followed by no reset."""
     if connection.vendor == "postgresql":
         messes.sql("default", messes.BECOME_TENANT)
+    yield
+    if connection.vendor == "postgresql":
+        messes.sql("default", "DROP FUNCTION become_tenant")
 
 
 def look_then_mess(state, item, index):
@@ -70,7 +78,7 @@ def look_then_mess_in_a_loop(state, item, index):
     return asyncio.run(look_then_mess_async(state, item, index))
 
 
-def test_no_job_inherits_anything_but_what_the_project_sets_up(worker):
+def test_no_job_inherits_anything_but_what_the_project_sets_up(worker, function):
     options = {"init_command": "PRAGMA foreign_keys = ON"}
     if connection.vendor == "postgresql":
         options = {"options": "-c statement_timeout=44s", "assume_role": connection.settings_dict["USER"]}
@@ -166,7 +174,7 @@ def write_then_mess(state, item, index):
 
 
 @pytest.mark.postgresql
-def test_an_atomic_job_commits_whatever_was_set_in_it_or_before_it(worker):
+def test_an_atomic_job_commits_whatever_was_set_in_it_or_before_it(worker, function):
     worker("--threads", 1)
     completed(fan_out(["search path", "role", "user", "function"], write_then_mess, atomic=True))
     for mess in ("discard all", "deallocate all"):
@@ -203,7 +211,7 @@ async def keep_a_tenant(state, item, index):
     return [await sync_to_async(tenant)(), await sync_to_async(acts.query)()]
 
 
-def test_two_hundred_async_jobs_overlap_on_two_connections_and_share_nothing(worker, probe):
+def test_two_hundred_async_jobs_overlap_on_two_connections_and_share_nothing(worker, probe, function):
     command = worker("--async-slots", 200)
     run = fan_out([f"t{n}" for n in range(200)], keep_a_tenant)
     probe.wait_for("set", 200)
@@ -289,7 +297,7 @@ def test_a_connection_that_was_opened_read_only_is_replaced(worker):
 
 
 @pytest.mark.postgresql
-def test_connections_are_kept_and_a_job_without_queries_leaves_them_alone(worker):
+def test_connections_are_kept_and_a_job_without_queries_leaves_them_alone(worker, function):
     worker("--threads", 1)
     [backend] = set(outputs(fan_out(["query"] * 5)))
     last_active = f"SELECT query_start FROM pg_stat_activity WHERE pid = {backend}"
@@ -317,6 +325,48 @@ def test_a_dirty_connection_never_goes_back_into_a_sqlalchemy_pool(worker):
     items = [["default", mess] for mess in ("search path", "temporary table", "listen", "close", None)]
     for handler in (look_then_mess, look_then_mess_async):
         assert len(set(outputs(fan_out(items, handler)))) == 1
+
+
+def look_then_write(state, item, index):
+    seen = messes.sql("default", "SHOW work_mem")[0][0]
+    messes.write("default")
+    return seen
+
+
+@pytest.mark.postgresql
+@pytest.mark.parametrize(
+    ("make", "drop"),
+    [
+        (
+            "CREATE FUNCTION hidden() RETURNS trigger LANGUAGE plpgsql"
+            " AS $$ BEGIN SET work_mem = 99; RETURN NEW; END $$;"
+            "CREATE TRIGGER hidden BEFORE INSERT ON app_account FOR EACH ROW EXECUTE FUNCTION hidden()",
+            "DROP FUNCTION hidden CASCADE",
+        ),
+        (
+            "ALTER TABLE app_account ADD hidden text DEFAULT set_config('work_mem', '99', false)",
+            "ALTER TABLE app_account DROP hidden",
+        ),
+    ],
+    ids=["trigger", "default"],
+)
+def test_what_a_plain_write_sets_behind_the_scenes_is_reset(worker, make, drop):
+    messes.sql("default", make)
+    try:
+        worker("--threads", 1)
+        assert "99kB" not in outputs(fan_out([0] * 4, look_then_write))
+    finally:
+        messes.sql("default", f"{drop}; RESET work_mem")
+
+
+@pytest.mark.postgresql
+def test_a_job_that_only_reads_and_writes_rows_costs_no_reset(worker):
+    worker("--threads", 1)
+    [backend] = outputs(fan_out(["query"]))
+    last_query = f"SELECT query FROM pg_stat_activity WHERE pid = {backend}"
+    assert "RESET ALL" in messes.sql("default", last_query)[0][0]
+    completed(fan_out([["default", None, False]] * 3, write_or_mess))
+    assert "RESET ALL" not in messes.sql("default", last_query)[0][0]
 
 
 def use_another_file(state, item, index):

@@ -1,7 +1,7 @@
 """What a job's clean start asks of a database."""
 
-from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -21,7 +21,7 @@ class ReusableConnection:
     """
 
     # It reads the attributes of the driver's connection that change how it behaves.
-    driver_state: ClassVar[Callable[[Any], object]] = staticmethod(lambda driver: None)
+    driver_state: ClassVar["attrgetter[Any]"] = attrgetter("__class__")
 
     def __init__(self, owner: BaseDatabaseWrapper) -> None:
         self.owner = owner
@@ -30,16 +30,13 @@ class ReusableConnection:
         self.driver = driver_of(owner)
         if not owner.autocommit:
             owner.commit()  # What the receivers set up must outlive a job's rollback.
-        self._driver_state = self._read_driver_state()
+        self._driver_state = self.driver_state(self.driver)
 
     def _connect(self) -> None:
         self.owner.ensure_connection()
 
-    def _read_driver_state(self) -> object:
-        return type(self).driver_state(self.driver)
-
     def _is_driver_changed(self) -> bool:
-        return self._read_driver_state() != self._driver_state
+        return bool(self.driver_state(self.driver) != self._driver_state)
 
     @classmethod
     def prepare(cls, wrapper: BaseDatabaseWrapper) -> None:

@@ -301,4 +301,4 @@ class ReusablePostgreSQL(ReusableConnection):
             return self._has_hidden_effects
         self._has_hidden_effects = ask(self.driver, _HAS_HIDDEN_EFFECTS) == ["t"]
         self._ask_again_at = now + _SCHEMA_SECONDS
-        return True
+        return self._has_hidden_effects

@@ -6,6 +6,7 @@ from django.core.checks import Tags, register
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
+from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import checks, db, start_context
@@ -18,6 +19,11 @@ class QueuetyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        from django_queuety.store import cascade, loading  # They import the models.
+
+        pre_migrate.connect(cascade.before_migrate, sender=self)
+        post_migrate.connect(cascade.after_migrate, sender=self)
+        loading.connect()
         register(checks.check_admin, Tags.admin)
         register(checks.check_settings, checks.TAG)
         register(checks.check_database, checks.TAG)

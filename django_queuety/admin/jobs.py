@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.core.paginator import Paginator
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html
 from django.utils.text import Truncator
@@ -62,9 +62,7 @@ class JobAdmin(RunPartAdmin[Job]):
         return ("job", "job_status", *data, "duration")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
-        # A deleted run's steps linger under negated ids until their jobs have been swept away.
-        buried = Step.every.filter(pk__lt=0).order_by().values_list(-F("pk"))
-        return Job.objects.exclude(step__in=buried).defer("stored_item", "stored_output").order_by()
+        return Job.objects.defer("stored_item", "stored_output").order_by()
 
     def get_ordering(self, request: HttpRequest) -> Any:
         return ("id",) if {"step", "run"} & request.GET.keys() else ("-id",)

@@ -36,7 +36,7 @@ class StepAdmin(RunPartAdmin[Step]):
         return ("status__exact", "kind__exact")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Step]:
-        return Step.every.filter(pk__gt=0).defer("argument").order_by()  # The rest belong to deleted runs.
+        return Step.every.defer("argument").order_by()
 
     def get_ordering(self, request: HttpRequest) -> Any:
         return ("id",) if "run" in request.GET else ("-id",)

@@ -6,11 +6,20 @@ from django.utils.translation import gettext_lazy as _
 
 from django_queuety import codec, kinds
 from django_queuety.db.table import MomentField
-from django_queuety.models.base import Timed, WriteAliasManager
+from django_queuety.models.base import M, Timed, WriteAliasManager
+from django_queuety.models.fields import ExactCharField, ExactTextField
+from django_queuety.models.tombstone import Tombstone
 from django_queuety.vocabulary import JobStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
+
+
+class _UnprunedManager(WriteAliasManager[M]):
+    """Leaves out the rows of pruned runs that have yet to be swept away, so that no reader and no dump meets them."""
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().exclude(step_id__in=Tombstone.step_ids())
 
 
 class Job(Timed):
@@ -19,7 +28,7 @@ class Job(Timed):
     id = models.BigIntegerField(primary_key=True)  # See `django_queuety.job_ids`.
     step = models.ForeignKey("Step", models.CASCADE, related_name="jobs", db_constraint=False, verbose_name=_("step"))
     index = models.IntegerField(_("index"))
-    status = models.CharField(_("status"), max_length=16, choices=JobStatus.choices)
+    status = ExactCharField(_("status"), max_length=16, choices=JobStatus.choices)
     token = models.BigIntegerField(null=True)  # The lease of its latest claim.
     worker_id = models.BigIntegerField(null=True)
     due_us = MomentField(null=True)  # Set only while it waits to run again.
@@ -30,12 +39,12 @@ class Job(Timed):
     abandonments = models.IntegerField(db_default=0)  # Times that its whole worker went silent.
     suspicion = models.IntegerField(null=True)  # How many of those workers never came back. Null is none.
     cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
-    error_type = models.TextField(_("error type"), db_default="")
-    error_message = models.TextField(_("error message"), db_default="")
-    stored_item = models.TextField()
-    stored_output = models.TextField(null=True)
+    error_type = ExactTextField(_("error type"), db_default="")
+    error_message = ExactTextField(_("error message"), db_default="")
+    stored_item = ExactTextField()
+    stored_output = ExactTextField(null=True)
 
-    objects = WriteAliasManager["Job"]()
+    objects = _UnprunedManager["Job"]()
 
     if TYPE_CHECKING:  # For type checkers that have no Django plugin.
         attempts: "RelatedManager[Attempt]"
@@ -73,18 +82,18 @@ class Job(Timed):
 class Attempt(Timed):
     """One failed or lost attempt of a job. A success writes none."""
 
-    # Deleted through its step, so that deleting a run never has to load its jobs.
+    # It is deleted through its step, so that deleting a step never has to load its jobs.
     step = models.ForeignKey("Step", models.CASCADE, related_name="+", db_constraint=False)
     job = models.ForeignKey(Job, models.DO_NOTHING, related_name="attempts", db_constraint=False)
     number = models.IntegerField(_("attempt"))  # `current_job.attempt` at the time.
     counted = models.BooleanField()  # False if it cost no attempt.
     worker_id = models.BigIntegerField(null=True)
-    error_type = models.TextField(_("error type"))
-    error_message = models.TextField(_("error message"))
-    place = models.TextField(_("place"), blank=True)
-    traceback = models.TextField(_("traceback"), blank=True)
+    error_type = ExactTextField(_("error type"))
+    error_message = ExactTextField(_("error message"))
+    place = ExactTextField(_("place"), blank=True)
+    traceback = ExactTextField(_("traceback"), blank=True)
 
-    objects = WriteAliasManager["Attempt"]()
+    objects = _UnprunedManager["Attempt"]()
 
     class Meta:
         verbose_name = _("attempt")

@@ -1,12 +1,14 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from django.db import models
 from django.db.models import Q
+from django.db.models.fields.related_descriptors import ReverseManyToOneDescriptor
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import job_ids, kinds
 from django_queuety.db.table import MomentField
 from django_queuety.models.base import Timed, WriteAliasManager
+from django_queuety.models.fields import ExactCharField, ExactTextField
 from django_queuety.vocabulary import HELD, StepStatus
 
 if TYPE_CHECKING:
@@ -24,6 +26,22 @@ class VisitManager(WriteAliasManager["Step"]):
         )
 
 
+class _Visits(ReverseManyToOneDescriptor):  # type: ignore[type-arg]
+    """`run.steps`. Django would build it on the default manager, which must hold every step for `dumpdata`."""
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        steps = super().__get__(instance, cls)
+        return steps if instance is None else steps(manager="objects")
+
+
+class _RunKey(models.ForeignKey):
+    related_accessor_class = _Visits
+
+    def deconstruct(self) -> Any:
+        name, _, arguments, options = super().deconstruct()
+        return name, "django.db.models.ForeignKey", arguments, options
+
+
 class Step(Timed):
     """A group of jobs that is scheduled and judged as one.
 
@@ -32,19 +50,20 @@ class Step(Timed):
     """
 
     # No foreign key is a database constraint: its check would lock the parent for every row written.
-    workflow = models.ForeignKey(
-        "Workflow", models.CASCADE, related_name="steps", db_constraint=False, db_index=False, verbose_name=_("run")
+    # The database itself deletes a run's steps, under the run's lock: see `store.cascade`.
+    workflow = _RunKey(
+        "Workflow", models.DO_NOTHING, related_name="steps", db_constraint=False, db_index=False, verbose_name=_("run")
     )
     number = models.IntegerField()  # The order of creation within the run, from 0.
     visit = models.IntegerField()  # Which of the run's visits this is or follows, from 1.
     position = models.IntegerField()  # Where that visit's step stands in the definition, from 0.
-    name = models.CharField(_("name"), max_length=255)
-    kind = models.CharField(_("kind"), max_length=16, choices=kinds.choices)
-    status = models.CharField(_("status"), max_length=16, choices=StepStatus.choices)
-    handler = models.TextField(_("handler"))  # The first one, for `parallel`.
-    mode = models.CharField(_("mode"), max_length=16)
+    name = ExactCharField(_("name"), max_length=255)
+    kind = ExactCharField(_("kind"), max_length=16, choices=kinds.choices)
+    status = ExactCharField(_("status"), max_length=16, choices=StepStatus.choices)
+    handler = ExactTextField(_("handler"))  # The first one, for `parallel`.
+    mode = ExactCharField(_("mode"), max_length=16)
     quorum = models.IntegerField(_("quorum"), null=True)
-    result_key = models.CharField(max_length=300, blank=True)
+    result_key = ExactCharField(max_length=300, blank=True)
     # A retry may change the options, but not these.
     streams = models.BooleanField()
     batch_size = models.IntegerField(null=True)
@@ -61,8 +80,8 @@ class Step(Timed):
     expanded = models.IntegerField()  # Branches from here on have no row.
     claims = models.IntegerField()  # How many leases it has given out.
 
-    pool = models.CharField(max_length=16)
-    queue = models.CharField(_("queue"), max_length=255)
+    pool = ExactCharField(max_length=16)
+    queue = ExactCharField(_("queue"), max_length=255)
     priority = models.IntegerField(_("priority"))
     ready = models.BooleanField()  # It has a job that may be claimed now.
     busy = models.BooleanField()  # A worker holds some of its jobs. It is apart, so that counting touches no index.
@@ -74,16 +93,16 @@ class Step(Timed):
     # Since when no worker could import a handler. A worker of format 1 asks for this column by the field's name.
     # So the column has another, which keeps such a worker from taking any row of a later format.
     unimportable_us = MomentField(null=True, db_column="unimportable_since_us")
-    waits_for = models.CharField(max_length=16, null=True)  # A `Wait`.
-    gate = models.TextField(null=True)  # The key of the gate in whose line it waits.
+    waits_for = ExactCharField(max_length=16, null=True)  # A `Wait`.
+    gate = ExactTextField(null=True)  # The key of the gate in whose line it waits.
     state_bytes = models.BigIntegerField(null=True)  # The size of the state that its jobs get. Null counts as small.
 
-    leases = models.TextField()  # Which worker holds which branches: see `django_queuety.leases`.
+    leases = ExactTextField()  # Which worker holds which branches: see `django_queuety.leases`.
     # Leases too: of branches that a deadline has failed, and whose handlers have yet to stop.
-    stopping = models.TextField(null=True)
-    causes = models.TextField()  # JSON: the number of failed jobs for each `Job.cause`.
-    error = models.TextField(_("error"), blank=True)  # Why it failed, cannot start or cannot import its handler.
-    argument = models.TextField(blank=True)  # JSON that belongs to its kind, such as what a signal is told.
+    stopping = ExactTextField(null=True)
+    causes = ExactTextField()  # JSON: the number of failed jobs for each `Job.cause`.
+    error = ExactTextField(_("error"), blank=True)  # Why it failed, cannot start or cannot import its handler.
+    argument = ExactTextField(blank=True)  # JSON that belongs to its kind, such as what a signal is told.
 
     objects = VisitManager()
     every = WriteAliasManager["Step"]()
@@ -96,6 +115,7 @@ class Step(Timed):
         verbose_name = _("step")
         verbose_name_plural = _("steps")
         base_manager_name = "every"
+        default_manager_name = "every"
         default_permissions = ("view",)
         ordering = ("workflow_id", "number")
         constraints = [models.UniqueConstraint(fields=["workflow", "number"], name="queuety_step_number")]

@@ -8,15 +8,16 @@ from django_queuety import blockers
 from django_queuety.blockers import Blocker
 from django_queuety.db.table import MomentField
 from django_queuety.models.base import WriteAliasManager
+from django_queuety.models.fields import ExactCharField, ExactTextField
 
 
 class Worker(models.Model):
     """One running `queuety_worker` command. It is live while the database's clock is before `expires_us`."""
 
     id = models.BigIntegerField(primary_key=True)
-    host = models.CharField(_("host"), max_length=255)
+    host = ExactCharField(_("host"), max_length=255)
     pid = models.IntegerField(_("process id"))
-    stored_queues = models.TextField()
+    stored_queues = ExactTextField()
     processes = models.IntegerField(_("processes"))
     threads = models.IntegerField(_("threads"))  # In each process, as is the next.
     async_slots = models.IntegerField(_("async slots"))
@@ -26,8 +27,8 @@ class Worker(models.Model):
     heartbeat_us = MomentField()
     expires_us = MomentField()
     # Why it cannot record results, or empty. It has no default, so a worker of format 1 can send no heartbeat.
-    trouble = models.TextField(blank=True)
-    stored_blockers = models.TextField(blank=True)  # JSON: the jobs that keep one of its processes from answering.
+    trouble = ExactTextField(blank=True)
+    stored_blockers = ExactTextField(blank=True)  # JSON: the jobs that keep one of its processes from answering.
 
     objects = WriteAliasManager["Worker"]()
 
@@ -53,7 +54,7 @@ class Worker(models.Model):
 class RateLimit(models.Model):
     """The gate of one `rate_key`."""
 
-    id = models.TextField(primary_key=True)
+    id = ExactTextField(primary_key=True)
     next_us = MomentField()  # No job starts before this.
     line_us = MomentField()  # When the head of its line is next called. It is 0 or less while there is no line.
     interval_us = models.BigIntegerField(db_default=0)  # The time between two starts, for the last step in line.

@@ -10,34 +10,34 @@ from django_queuety import codec, plans
 from django_queuety.definition.plan import Plan, StepPlan
 from django_queuety.models import results, waiting
 from django_queuety.models.base import WriteAliasManager
+from django_queuety.models.fields import ExactCharField, ExactDateTimeField, ExactTextField
+from django_queuety.models.step import Step
 from django_queuety.vocabulary import LIVE, RunStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
 
-    from django_queuety.models.step import Step
-
 
 class Workflow(models.Model):
     """One run of a workflow. Its row is the lock for everything that belongs to the run."""
 
-    name = models.CharField(_("name"), max_length=255)
-    status = models.CharField(_("status"), max_length=16, choices=RunStatus.choices)
-    idempotency_key = models.CharField(_("idempotency key"), max_length=255, null=True, blank=True)
-    unique_key = models.CharField(_("unique key"), max_length=255, null=True, blank=True)
-    created_at = models.DateTimeField(_("created"))
-    finished_at = models.DateTimeField(_("finished"), null=True, blank=True)
-    error = models.TextField(_("error"), blank=True)
+    name = ExactCharField(_("name"), max_length=255)
+    status = ExactCharField(_("status"), max_length=16, choices=RunStatus.choices)
+    idempotency_key = ExactCharField(_("idempotency key"), max_length=255, null=True, blank=True)
+    unique_key = ExactCharField(_("unique key"), max_length=255, null=True, blank=True)
+    created_at = ExactDateTimeField(_("created"))
+    finished_at = ExactDateTimeField(_("finished"), null=True, blank=True)
+    error = ExactTextField(_("error"), blank=True)
 
-    uid = models.CharField(max_length=32)  # Keeps jobs' idempotency keys unique across databases.
+    uid = ExactCharField(max_length=32)  # Keeps jobs' idempotency keys unique across databases.
     current_number = models.IntegerField()  # The `Step.number` of the step that the run is at.
     step_count = models.IntegerField()  # Step rows of every kind.
     visits = models.IntegerField()
-    cleanup = models.CharField(max_length=16, blank=True)  # A `Cleanup`.
+    cleanup = ExactCharField(max_length=16, blank=True)  # A `Cleanup`.
     revision = models.BigIntegerField()  # Drawn at random whenever one of the next two changes.
     # The large columns come last, so that SQLite reads the others without walking through them.
-    definition = models.TextField()
-    stored_state = models.TextField()
+    definition = ExactTextField()
+    stored_state = ExactTextField()
 
     objects = WriteAliasManager["Workflow"]()
 
@@ -88,7 +88,7 @@ class Workflow(models.Model):
     @property
     def current_step(self) -> "Step":
         """The step that the run is at or ended on. It may be a reducer."""
-        return self.steps(manager="every").get(number=self.current_number)
+        return Step.every.get(workflow=self, number=self.current_number)
 
     @cached_property
     def state(self) -> dict[Any, Any]:

@@ -40,7 +40,7 @@ _ENDED = (
 _THROUGHPUT = (
     f"SELECT s.queue, {_ENDED.format(status='succeeded')}, {_ENDED.format(status='failed')} FROM {STEPS} s"
     " WHERE (s.finished_us IS NULL OR s.finished_us >= :since OR s.busy) AND s.succeeded + s.failed > 0"
-    " AND s.pool <> 'signal' AND s.id > 0 GROUP BY s.queue"
+    " AND s.pool <> 'signal' GROUP BY s.queue"
 )
 
 

@@ -1,8 +1,8 @@
 """Deleting ended runs, in transactions that stay short however wide a run is.
 
-A run disappears at once: one transaction, under its lock, deletes its row and turns its steps into
-tombstones by negating their ids. Nothing can reach its jobs after that, so `sweep` removes them at
-leisure, and whichever deletion comes next finishes one that was interrupted.
+A run disappears at once: one transaction, under its lock, deletes its row and its steps, and leaves a `Tombstone`
+for each step that has jobs. Nothing can reach those jobs after that, so `sweep` removes them at leisure, and
+whichever deletion comes next finishes one that was interrupted.
 """
 
 import time
@@ -15,12 +15,15 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from django_queuety import job_ids
 from django_queuety.db import Session
-from django_queuety.models import Step, Workflow
+from django_queuety.db.table import Table
+from django_queuety.models import Step, Tombstone, Workflow
 from django_queuety.store.tables import ATTEMPTS, JOBS, RATES, RUNS, STEPS
 from django_queuety.units import SECOND
 from django_queuety.vocabulary import DELETABLE, Cleanup, StepStatus
 
 T = TypeVar("T")
+
+TOMBSTONES = Table(Tombstone)
 
 BATCH_RUNS = 500
 BATCH_ROWS = 5_000
@@ -29,8 +32,15 @@ _IDLE_RATE_US = 86_400 * SECOND
 
 # A run that someone else has locked is being changed. Waiting for it, with others in hand, could deadlock.
 _LOCK = f"SELECT id FROM {RUNS} WHERE id IN :ids FOR NO KEY UPDATE SKIP LOCKED"
-_BURY = f"UPDATE {STEPS} SET id = -id, workflow_id = -workflow_id, kind = '' WHERE workflow_id IN :ids"
-_TOMBSTONES = f"SELECT id, expanded FROM {STEPS} WHERE id < 0 ORDER BY id LIMIT :most FOR NO KEY UPDATE SKIP LOCKED"
+_BURY = (
+    f"INSERT INTO {TOMBSTONES} (step_id, jobs) SELECT id, expanded FROM {STEPS} WHERE workflow_id IN :ids"
+    " AND expanded > 0 ON CONFLICT (step_id) DO UPDATE SET jobs = excluded.jobs"
+)
+# A restore may have put the step back, and its jobs with it.
+_NEXT_TOMBSTONES = (
+    f"SELECT step_id, CASE WHEN EXISTS (SELECT 1 FROM {STEPS} s WHERE s.id = t.step_id) THEN 0 ELSE jobs END"
+    f" FROM {TOMBSTONES} t ORDER BY step_id DESC LIMIT :most FOR NO KEY UPDATE SKIP LOCKED"
+)
 _FORGET_RATES = (
     f"DELETE FROM {RATES} WHERE id IN (SELECT id FROM {RATES} WHERE next_us < NOW_US - :idle"
     " AND line_us <= 0 LIMIT :most FOR NO KEY UPDATE SKIP LOCKED) RETURNING id"
@@ -109,7 +119,9 @@ def _bury(session: Session, runs: QuerySet[Workflow], ids: list[int]) -> list[in
     # Asked again under the lock: a run may have been retried since it was chosen.
     ids = list(runs.filter(pk__in=locked).order_by("pk").values_list("pk", flat=True))
     if ids:
-        session.query(_BURY, ids=ids)
+        session.defer(_BURY, ids=ids)
+        # Without their steps, the runs take no jobs with them.
+        session.query(f"DELETE FROM {STEPS} WHERE workflow_id IN :ids", ids=ids)
         # Through the ORM, which applies `on_delete` for the project's foreign keys to these runs.
         runs.model.objects.filter(pk__in=ids).only("pk").delete()
     return ids
@@ -117,22 +129,22 @@ def _bury(session: Session, runs: QuerySet[Workflow], ids: list[int]) -> list[in
 
 def _sweep_some(session: Session) -> int | None:
     """The number of jobs deleted, or None if there is no tombstone left."""
-    tombstones = session.query(_TOMBSTONES, most=BATCH_ROWS)
+    tombstones = session.query(_NEXT_TOMBSTONES, most=BATCH_ROWS)
     if not tombstones:
         return None
     jobs: list[int] = []
     emptied = []
-    for tombstone, rows in tombstones:
-        # From the last job down, so that `expanded` always says which are left.
-        first, left = job_ids.first_of(-tombstone), max(0, rows - (BATCH_ROWS - len(jobs)))
-        jobs += range(first + left, first + rows)
+    for step_id, count in tombstones:
+        # From the last job down, so that the count always says which are left.
+        first, left = job_ids.first_of(step_id), max(0, count - (BATCH_ROWS - len(jobs)))
+        jobs += range(first + left, first + count)
         if left:
-            session.defer(f"UPDATE {STEPS} SET expanded = :left WHERE id = :id", left=left, id=tombstone)
+            session.defer(f"UPDATE {TOMBSTONES} SET jobs = :left WHERE step_id = :step", left=left, step=step_id)
             break
-        emptied.append(tombstone)
+        emptied.append(step_id)
     session.defer(f"DELETE FROM {ATTEMPTS} WHERE job_id IN :ids", ids=jobs)
     session.defer(f"DELETE FROM {JOBS} WHERE id IN :ids", ids=jobs)
-    session.defer(f"DELETE FROM {STEPS} WHERE id IN :ids", ids=emptied)
+    session.defer(f"DELETE FROM {TOMBSTONES} WHERE step_id IN :ids", ids=emptied)
     return len(jobs)
 
 

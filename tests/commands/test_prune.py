@@ -9,7 +9,7 @@ from django.db.models.signals import pre_delete
 
 from django_queuety import QueuetyError, cancel_workflow, pause_workflow, retry_workflow
 from django_queuety import db as database
-from django_queuety.models import Attempt, Job, RateLimit, Step, Workflow
+from django_queuety.models import Attempt, Job, RateLimit, Step, Tombstone, Workflow
 from django_queuety.reports.workers import now_us
 from django_queuety.store import prune
 from django_queuety.testing import drain
@@ -31,6 +31,12 @@ def left():
 
 def rows():
     return [manager.count() for manager in (Workflow.objects, Step.every, Job.objects, Attempt.objects)]
+
+
+def stored_jobs():
+    """With those that wait to be swept away."""
+    [(count,)] = database.borrow().query(f"SELECT count(*) FROM {Job._meta.db_table}")
+    return count
 
 
 def in_thread(function):
@@ -100,7 +106,7 @@ def test_an_interrupted_deletion_leaves_nothing_half_readable_and_the_next_ends_
     assert [next(batches), next(batches)] == [([failed.pk, done.pk], 0), ([], 40)]
     batches.close()
 
-    assert not left() and not Step.objects.exists() and Job.objects.count() == 220
+    assert rows() == [0, 0, 0, 0] and stored_jobs() == 220
     with pytest.raises(Workflow.DoesNotExist):
         retry_workflow(failed)
     with pytest.raises(QueuetyError, match="deleted"):
@@ -112,6 +118,23 @@ def test_an_interrupted_deletion_leaves_nothing_half_readable_and_the_next_ends_
     assert queuety("stats", "--json")["queues"]["default"]["succeeded_last_minute"] == 2
     assert queuety("prune", "--older-than", "1d", "--json")["jobs"] == 220
     assert left() == {fresh.pk} and rows() == [1, 1, 2, 0]
+    assert stored_jobs() == 2 and not Tombstone.every.exists()
+
+
+def test_a_run_that_sql_has_put_back_keeps_its_jobs(queuety):
+    run = flows.fan.dispatch({"items": [1, "no"]})
+    drain()
+    session = database.borrow()
+    tables = [model._meta.db_table for model in (Workflow, Step)]
+    for table in tables:
+        session.query(f"CREATE TEMPORARY TABLE copy_of_{table} AS SELECT * FROM {table}")
+    assert next(prune.prune(session, Workflow.objects.all())).runs == [run.pk]
+    for table in tables:
+        session.query(f"INSERT INTO {table} SELECT * FROM copy_of_{table}")
+
+    assert rows() == [1, 1, 2, 1]
+    assert queuety("prune", "--older-than", "1d", "--json")["jobs"] == 0
+    assert rows() == [1, 1, 2, 1] and not Tombstone.every.exists()
 
 
 def test_a_run_that_is_retried_after_it_was_chosen_stays(db, monkeypatch):

@@ -1,0 +1,1 @@
+from tests.support.databases import empty_database  # noqa: F401

@@ -87,11 +87,11 @@ def end_override(wrapper: BaseDatabaseWrapper) -> None:
 def cached_values(instance: object) -> dict[str, Any]:
     """What its cached properties have worked out so far."""
     values = vars(instance)
-    return {name: values[name] for name in _cached_properties(type(instance)) & values.keys()}  # type: ignore[arg-type]
+    return {name: values[name] for name in cached_properties(type(instance)) & values.keys()}  # type: ignore[arg-type]
 
 
 @cache
-def _cached_properties(kind: type) -> frozenset[str]:
+def cached_properties(kind: type) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property))
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from django_queuety import context, start_context
 from django_queuety.runner import Lease, RunningJob, arun, connections, forks, loops
+from django_queuety.worker.kept import close_kept
 from django_queuety.worker.line import Line, Outbox, Reply
-from django_queuety.worker.loans import close_kept, new_job_connections
+from django_queuety.worker.loans import new_job_connections
 from django_queuety.worker.slots import JobKey, Slot
 from django_queuety.worker.sync_threads import SyncThreads
 

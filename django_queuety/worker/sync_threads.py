@@ -15,7 +15,8 @@ from typing import Any
 
 from django_queuety import context
 from django_queuety.runner import RunningJob, connections, forks, loops
-from django_queuety.worker.loans import close_kept, new_job_connections
+from django_queuety.worker.kept import close_kept
+from django_queuety.worker.loans import new_job_connections
 
 logger = logging.getLogger("django_queuety")
 

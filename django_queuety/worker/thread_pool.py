@@ -9,8 +9,9 @@ from queue import SimpleQueue
 
 from django_queuety import start_context
 from django_queuety.runner import Lease, RunningJob, connections, loops, run
+from django_queuety.worker.kept import close_kept
 from django_queuety.worker.line import Line, Outbox, Reply
-from django_queuety.worker.loans import close_kept, new_job_connections
+from django_queuety.worker.loans import new_job_connections
 from django_queuety.worker.slots import JobKey, Slot
 
 

@@ -233,7 +233,9 @@ class ReusablePostgreSQL(ReusableConnection):
     @classmethod
     def in_transaction(cls, wrapper: BaseDatabaseWrapper) -> bool:
         status = driver_of(wrapper).pgconn.transaction_status
-        return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
+        if status == TransactionStatus.UNKNOWN:  # The connection is gone, with whatever it had not committed.
+            return not wrapper.autocommit
+        return bool(status != TransactionStatus.IDLE)
 
     def watch_cursor(self, cursor: Any) -> None:
         if isinstance(cursor, psycopg.ServerCursor):  # Its statement does not pass the watch.

@@ -18,6 +18,10 @@ from django_queuety.runner.failures import NotStarted, classify, timed_out
 from django_queuety.runner.job import RunningJob
 from django_queuety.units import monotonic_us
 
+# Every successful job passes here, and this is twice as quick as calling the class.
+_new_outcome = partial(tuple.__new__, Outcome)
+_SUCCEEDED = End.SUCCEEDED
+
 
 def run(job: RunningJob) -> Outcome:
     """Call it in a context of the job's own, in a thread that has entered its `JobConnections`."""
@@ -106,6 +110,6 @@ def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
     if (job.overdue or job.plan.options.timeout is not None) and job.has_timed_out(now):
         return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
     if isinstance(result, str):
-        return Outcome(job.index, End.SUCCEEDED, result, job.started_us, now)
+        return _new_outcome((job.index, _SUCCEEDED, result, job.started_us, now))
     end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job)
     return Outcome(job.index, end, failure, job.started_us or None, now)

@@ -38,11 +38,12 @@ _SET_BY_FUNCTIONS = r"""
     WHERE oid >= 16384 AND prosrc ILIKE '%set%'
 """
 # Whether a trigger, view, default or policy might change a session, though the statement that runs it only names rows.
-# The numbers are the fixed ids of set_config and of the session's advisory lock functions.
+# It passes over PostgreSQL's own objects (ids below 16384), functions in C (languages 12 and 13) and this app's.
+# The other numbers are the fixed ids of set_config and of the session's advisory lock functions.
 _HAS_HIDDEN_EFFECTS = r"""
     SELECT EXISTS (
-        SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13) AND (prosrc = '' OR prosrc ~*
-            $$set_config|advisory|\m(temp|pg_temp|listen|execute|open|prepare|reset|discard)$$
+        SELECT FROM pg_catalog.pg_proc WHERE oid >= 16384 AND prolang NOT IN (12, 13) AND proname !~ '^django_queuety_'
+        AND (prosrc = '' OR prosrc ~* $$set_config|advisory|\m(temp|pg_temp|listen|execute|open|prepare|reset|discard)$$
             OR prosrc ~* $$(^|[;\n'"]|\m(begin|then|else|loop))\s*set\s$$)
     ) OR EXISTS (
         SELECT FROM (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from time import monotonic
 from typing import Any
@@ -55,6 +56,7 @@ _HAS_HIDDEN_EFFECTS = r"""
 """
 _SCHEMA_SECONDS = 2.0  # How long that answer is believed.
 _SETTABLE = "SELECT name FROM pg_catalog.pg_settings WHERE context = 'user' AND name NOT LIKE 'transaction%'"
+_MOST_STATEMENTS = 1000
 _MOST_NAMES = 200  # A long job's parameters may hold any number of texts that look like the name of a setting.
 _READ_ONLY_SECONDS = 1.0  # How long a replica's connection is kept before a new one is tried.
 
@@ -117,6 +119,32 @@ def swap_settings(wrapper: BaseDatabaseWrapper, settings: Settings) -> Settings:
     return replaced
 
 
+_only_rows: set[str] = set()  # Statements that are known to have no effect. Nearly every query is found here.
+
+
+@cache
+def _watched(kind: Any) -> type:
+    """A subclass of a cursor class that reports each statement. One for each connection would slow the driver down."""
+
+    class Cursor(kind):  # type: ignore[misc]
+        __slots__ = ()
+
+        def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
+            driver = self.connection
+            driver.queuety_note(query, params, driver)
+            return kind.execute(self, query, params, **options)
+
+        def executemany(self, query: Any, params_seq: Any, **options: Any) -> Any:
+            self.connection.queuety_note(query, None, self.connection)
+            return kind.executemany(self, query, params_seq, **options)
+
+        def stream(self, query: Any, params: Any = None, **options: Any) -> Any:
+            self.connection.queuety_note(query, params, self.connection)
+            return kind.stream(self, query, params, **options)
+
+    return Cursor
+
+
 class ReusablePostgreSQL(ReusableConnection):
     driver_state = attrgetter(
         "autocommit",
@@ -159,22 +187,7 @@ class ReusablePostgreSQL(ReusableConnection):
             del owner.get_new_connection
 
     def _watch(self, driver: Any) -> None:
-        note, server_cursor = self._note, driver.server_cursor_factory
-
-        class Cursor(driver.cursor_factory):  # type: ignore[misc]
-            __slots__ = ()
-
-            def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
-                note(query, params, driver)
-                return super().execute(query, params, **options)
-
-            def executemany(self, query: Any, params_seq: Any, **options: Any) -> Any:
-                note(query, None, driver)
-                return super().executemany(query, params_seq, **options)
-
-            def stream(self, query: Any, params: Any = None, **options: Any) -> Any:
-                note(query, params, driver)
-                return super().stream(query, params, **options)
+        server_cursor = driver.server_cursor_factory
 
         def named_cursor(*arguments: Any, **options: Any) -> Any:
             self.watch_cursor(cursor := server_cursor(*arguments, **options))
@@ -187,16 +200,23 @@ class ReusablePostgreSQL(ReusableConnection):
 
             return count_and_end
 
-        driver.cursor_factory, driver.server_cursor_factory = Cursor, named_cursor
+        driver.queuety_note = self._note
+        driver.cursor_factory, driver.server_cursor_factory = _watched(driver.cursor_factory), named_cursor
         driver.commit, driver.rollback = counted(driver.commit), counted(driver.rollback)
 
     def _note(self, query: Any, params: object, driver: Any) -> None:
+        if type(query) is str and query in _only_rows:
+            return
         effect, names = read_statement(query, params, driver)
         if effect is not Effect.NONE:
             self._effect |= effect
             self.transactions_ended += Effect.ENDS_TRANSACTION in effect
             if Effect.SETS in effect or len(self._names) < _MOST_NAMES:
                 self._names |= names
+        elif type(query) is str and len(query) <= statements.LONGEST_CACHED:
+            if len(_only_rows) >= _MOST_STATEMENTS:
+                _only_rows.clear()
+            _only_rows.add(query)
 
     def _remember_start(self) -> None:
         """Note what OPTIONS and the `connection_created` receivers have set up."""

@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     names: frozenset[str]  # Of the settings that it may have changed.
 
 
-_LONGEST_CACHED = 10_000
+LONGEST_CACHED = 10_000
 _NOISE = re.compile(r"""--[^\n]*|/\*.*?\*/|\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'""", re.DOTALL)
 _ON_ROWS = re.compile(r"[\s(]*(?:select|insert|update|delete|with|values|table|merge|explain|copy)\b")
 _HARMLESS = re.compile(
@@ -49,7 +49,7 @@ _PURE = frozenset(_PURE_WORDS.split())
 
 
 def read(sql: str) -> Reading:
-    return _read_cached(sql) if len(sql) <= _LONGEST_CACHED else _read(sql)
+    return _read_cached(sql) if len(sql) <= LONGEST_CACHED else _read(sql)
 
 
 def names_among(params: object) -> list[str]:

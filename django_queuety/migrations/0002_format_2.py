@@ -13,6 +13,7 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 import django_queuety.kinds
 from django_queuety import job_ids
+from django_queuety.models.step import VisitManager
 from django_queuety.store import cascade
 
 PATIENCE_SECONDS = 60
@@ -192,7 +193,7 @@ class Migration(migrations.Migration):
                 "verbose_name_plural": "steps",
             },
         ),
-        migrations.AlterModelManagers("step", [("every", models.Manager())]),
+        migrations.AlterModelManagers("step", [("objects", VisitManager()), ("every", models.Manager())]),
         migrations.CreateModel(
             "Tombstone",
             [("step_id", models.BigIntegerField(primary_key=True, serialize=False)), ("jobs", models.IntegerField())],

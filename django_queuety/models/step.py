@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class VisitManager(WriteAliasManager["Step"]):
+    use_in_migrations = True  # Otherwise a project's data migration would find no `Step.objects`.
+
     def get_queryset(self) -> "models.QuerySet[Step]":
         return (
             super()

@@ -3,6 +3,7 @@ import importlib
 import pytest
 from django.core.management import call_command
 from django.db import connection
+from django.db.migrations.loader import MigrationLoader
 
 from django_queuety.models import Workflow
 from django_queuety.testing import drain
@@ -37,6 +38,13 @@ def run_and_delete():
     assert run.wait(0).status == "failed"
     Workflow.objects.all().delete()
     assert not stored_rows()
+
+
+def test_the_migrations_match_the_models(db):
+    call_command("makemigrations", "django_queuety", check=True, verbosity=0)
+    flows.summed.dispatch({"items": [1]})
+    historical = MigrationLoader(connection).project_state().apps
+    assert historical.get_model("django_queuety", "Step").objects.count() == 1
 
 
 def test_migrating_to_zero_leaves_nothing_and_forwards_works_again(empty_database):

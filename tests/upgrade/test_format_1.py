@@ -19,6 +19,7 @@ from django_queuety.models import Job, RateLimit, Step, Workflow
 from django_queuety.store.changes import Changes
 from django_queuety.store.rows import LOCKED_COLUMNS
 from django_queuety.store.tables import STEPS_WITH_RUNS
+from django_queuety.testing import drain
 from django_queuety.units import SECOND
 from tests.support.databases import sql, stored_rows
 from tests.support.invariants import check_invariants
@@ -159,6 +160,24 @@ def test_an_old_worker_can_only_commit_the_atomic_jobs_that_it_still_holds(forma
     assert not sql(STAMP.format(job=step.job_id(2), token=held[2]))
     probe.open()
     assert run.wait(PATIENCE).state["sum"] == 0 + 1000 + 4
+
+
+def test_an_old_web_process_can_still_dispatch(format_1, probe):
+    """It names only the columns of format 1, as a copy of its earlier rows does here."""
+    with connection.cursor() as cursor:
+        described = connection.introspection.get_table_description(cursor, "django_queuety_step")
+    columns = ", ".join(f'"{one.name}"' for one in described if one.name != "unimportable_us")
+    dispatched = "workflow_id IN (SELECT id FROM django_queuety_workflow WHERE name IN ('waiting', 'delayed'))"
+    sql(f"CREATE TABLE copies AS SELECT {columns} FROM django_queuety_step WHERE {dispatched}")
+    migrate()
+    sql(f"DELETE FROM django_queuety_step WHERE {dispatched}")
+    sql(f"INSERT INTO django_queuety_step ({columns}) SELECT * FROM copies")
+
+    assert reading.read() == format_1
+    Workflow.objects.exclude(name__in=["waiting", "delayed"]).delete()
+    probe.open()
+    drain()
+    assert [run.state["sum"] for run in Workflow.objects.all()] == [2, 2]
 
 
 @contextmanager

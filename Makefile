@@ -2,15 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 PORT ?= 8000
+# A series such as 5.2, for a new virtual environment. A package that cannot use it then fails the install.
+DJANGO ?=
 BIN := $(VENV)/bin
 MANAGE := $(BIN)/python manage.py
 
-.PHONY: help demo admin test test-sqlite test-postgresql lint bench chaos postgres
+.PHONY: help demo admin test test-quick test-sqlite test-postgresql lint bench chaos postgres
 
 help:
 	@echo "make demo [SOURCE=folder-or-sitemap-url]   index a site under a real worker"
 	@echo "make admin [PORT=8000]                     open the admin, with runs to look at"
 	@echo "make test [ARGS='-k retry']                the suite, on SQLite and on PostgreSQL"
+	@echo "make test-quick                            the same, without workers, subprocesses or a browser"
 	@echo "make lint                                  ruff, mypy, import layers, missing migrations"
 	@echo "make bench [ARGS=...]                      the benchmarks"
 	@echo "make chaos [ARGS=...]                      workflows under kills and outages"
@@ -20,7 +23,7 @@ $(BIN)/pip:
 
 # One stamp for each of pyproject.toml's extras.
 $(VENV)/.sample $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]' $(if $(DJANGO),'django==$(DJANGO).*')
 	@touch $@
 
 # The wheel is used for its binaries alone, and only where the system has none.
@@ -41,6 +44,9 @@ test: postgres
 	@echo "Testing on SQLite and PostgreSQL at once. Each report appears when its run ends."
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
 		test-sqlite test-postgresql
+
+test-quick: export PYTEST_ADDOPTS += -m 'not slow'
+test-quick: test
 
 test-postgresql: postgres
 test-sqlite test-postgresql: test-%: $(VENV)/.dev

@@ -16,6 +16,10 @@ from tests.support.commands import Command
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")
 
+# A fixture that uses one of these, as `worker` uses `manage`, makes its tests slow too.
+_SLOW_FIXTURES = {"manage", "live_server", "dist", "own_server"}
+_SLOW_NAMES = {"subprocess", "multiprocessing", "succeed", "Postgres", "pgbouncer"}
+
 
 def pytest_configure():
     # SIGTERM unwinds the fixtures as Ctrl-C does, so that no server or worker is left behind.
@@ -28,7 +32,15 @@ def pytest_report_header():
     return f"database: {settings.TEST_DB}"
 
 
+def _is_slow(item):
+    """Whether a test starts a process or a browser, through a fixture or by itself."""
+    return bool(_SLOW_FIXTURES & set(item.fixturenames) or _SLOW_NAMES & set(item.function.__code__.co_names))
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
 def pytest_collection_modifyitems(config, items):
+    for item in filter(_is_slow, items):
+        item.add_marker("slow")
     other = "postgresql" if settings.TEST_DB == "sqlite" else "sqlite"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
     items[:] = [item for item in items if not item.get_closest_marker(other)]

@@ -1,6 +1,5 @@
 """System checks. None opens a database connection."""
 
-import sqlite3
 from importlib import import_module
 from typing import Any
 
@@ -82,6 +81,8 @@ def check_database(**kwargs: Any) -> list[Error]:
 
 
 def _check_sqlite() -> list[Error]:
+    import sqlite3  # Some builds of Python lack it, and a project on PostgreSQL does not need it.
+
     if get_version_tuple(sqlite3.sqlite_version) >= get_version_tuple(_OLDEST_SQLITE):
         return []
     return [

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import ContextVar
 from functools import cache
+from types import MethodType
 from typing import Any
 
 from asgiref import local
@@ -122,3 +123,23 @@ def thread_sensitive_setting(executor: Executor) -> tuple[ContextVar[Any], objec
     value = ThreadSensitiveContext()
     SyncToAsync.context_to_thread_executor[value] = executor
     return SyncToAsync.thread_sensitive_context, value
+
+
+def latest_commit_callbacks(wrapper: BaseDatabaseWrapper, count: int) -> list[Callable[[], object]]:
+    """The end of `commit_callbacks`, at a cost that does not grow with the rest."""
+    return [callback for _savepoints, callback, *_ in wrapper.run_on_commit[-count:]]
+
+
+def use_plain_connection(
+    wrapper: BaseDatabaseWrapper, stock: type[BaseDatabaseWrapper], connect: Callable[[dict[str, Any]], Any]
+) -> None:
+    """Make one wrapper get its driver's connection from `connect`, and treat it as Django's `stock` backend would.
+
+    A pooling backend overrides these methods, to reach through its proxy and to hand the connection back.
+    """
+    vars(wrapper).update(
+        get_new_connection=connect,
+        close=MethodType(BaseDatabaseWrapper.close, wrapper),
+        _close=MethodType(BaseDatabaseWrapper._close, wrapper),  # type: ignore[attr-defined]
+        _set_autocommit=MethodType(stock._set_autocommit, wrapper),  # type: ignore[attr-defined]
+    )

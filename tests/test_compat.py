@@ -119,3 +119,32 @@ def test_thread_sensitive_setting():
         context = Context()
         context.run(variable.set, value)
         assert context.run(asyncio.run, sync_to_async(threading.current_thread)()).name.startswith("chosen")
+
+
+def test_latest_commit_callbacks(wrapper):
+    with transaction.atomic():
+        for callback in (int, str, list):
+            transaction.on_commit(callback)
+        assert compat.latest_commit_callbacks(wrapper, 2) == [str, list]
+
+
+def test_a_plain_connection_passes_by_its_backends_methods(wrapper):
+    stock, made = type(wrapper), []
+
+    def refuse(self, *arguments):
+        raise AssertionError("The backend's method was called.")
+
+    def connect(params):
+        made.append(wrapper.get_new_connection(params))
+        return made[-1]
+
+    pooling = type(
+        "Pooling", (stock,), dict.fromkeys(("get_new_connection", "close", "_close", "_set_autocommit"), refuse)
+    )
+    plain = pooling(wrapper.settings_dict, wrapper.alias)
+    compat.use_plain_connection(plain, stock, connect)
+    plain.ensure_connection()
+    assert made == [plain.connection] and plain.get_autocommit()
+    plain.close()
+    with pytest.raises(wrapper.Database.Error, match="closed"):
+        made.pop().execute("SELECT 1")

@@ -51,10 +51,8 @@ def borrow() -> Session:
 
 
 def open_session() -> Session:
-    """A session on a new connection, which the caller must close."""
+    """A session on a new connection, which never enters a pool. The caller must close it."""
     wrapper = connections.create_connection(alias())
-    wrapper.settings_dict = {**wrapper.settings_dict, "OPTIONS": dict(wrapper.settings_dict["OPTIONS"])}
-    wrapper.settings_dict["AUTOCOMMIT"] = True
     kind = session_class(wrapper)
-    kind.tune_for_worker(wrapper)
+    kind.make_own(wrapper)
     return kind(wrapper, owned=True)

@@ -72,7 +72,7 @@ class Session(ABC):
             results = self._send(statements)
         except OperationalError as error:
             if self.owned and self.is_contention(error):
-                raise Busy(str(error)) from error
+                raise Busy(str(error)) from error.__cause__  # The driver's error, which `is_contention` reads.
             raise
         for place, answer in answers.items():
             answer.rows = results[place]
@@ -168,7 +168,7 @@ class Session(ABC):
 
     @abstractmethod
     def end_transactions(self, worker: int) -> None:
-        """Roll back whatever that worker's connections have open, where the database can."""
+        """Roll back whatever that worker's connections have open, where the database can. Only an outage raises."""
 
     @abstractmethod
     def label(self, worker: int) -> None:
@@ -185,6 +185,13 @@ class Session(ABC):
     @abstractmethod
     def tune_for_worker(cls, connection: BaseDatabaseWrapper) -> None:
         """Adjust the settings of a connection that lives as long as a worker."""
+
+    @classmethod
+    def make_own(cls, connection: BaseDatabaseWrapper) -> None:
+        """Ready a new wrapper for an owned session. The project's settings stay as they are."""
+        settings = connection.settings_dict
+        connection.settings_dict = {**settings, "OPTIONS": dict(settings["OPTIONS"]), "AUTOCOMMIT": True}
+        cls.tune_for_worker(connection)
 
     @classmethod
     @abstractmethod

@@ -1,12 +1,14 @@
-"""SQLite: one writer at a time, and statements that cost no round trip."""
+"""SQLite: one writer at a time, and statements that cost no round trip.
+
+Every project loads this module, so it must not import sqlite3, which some builds of Python lack.
+"""
 
 import json
-import sqlite3
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from django.db import DataError, IntegrityError
+from django.db import DataError, IntegrityError, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety.db.dialect import Dialect, translate
@@ -22,6 +24,7 @@ SQLITE = Dialect(
     lock="",  # A transaction already holds the only lock there is.
 )
 
+_CONTENTION = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")  # The last is a lost race for a WAL's lock.
 _HANDLER_BUSY_SECONDS = 600
 _OWN_BUSY_MS = 1000  # A worker's bookkeeping comes back to its children this often while it waits.
 
@@ -60,8 +63,25 @@ class SQLiteSession(Session):
                     cursor.execute(translate(sql, SQLITE).sql, values)
                 else:
                     cursor.executemany(sql, params)
-                results.append(cursor.fetchall())
+                results.append(self._fetch(cursor))
         return results
+
+    def _fetch(self, cursor: Any) -> list[Row]:
+        """SQLite stores any bytes as text. One value that is not UTF-8 must not hide every other run's rows."""
+        rows: list[Row] = []
+        try:
+            with self.connection.wrap_database_errors:
+                rows.extend(cursor)
+        except OperationalError as error:
+            if "Could not decode" not in str(error):
+                raise
+            driver = self.connection.connection
+            strict, driver.text_factory = driver.text_factory, _decode_or_mark
+            try:
+                rows.extend(cursor)  # It is still at the row that it could not read.
+            finally:
+                driver.text_factory = strict
+        return rows
 
     def _begin(self) -> None:
         self._last_ids = {}
@@ -138,11 +158,19 @@ class SQLiteSession(Session):
 
     @classmethod
     def is_contention(cls, error: BaseException) -> bool:
-        return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+        return getattr(error.__cause__, "sqlite_errorname", "").startswith(_CONTENTION)
 
     @classmethod
     def is_refusal(cls, error: BaseException) -> bool:
         return isinstance(error, IntegrityError | DataError)
+
+
+def _decode_or_mark(data: bytes) -> str:
+    """The mark makes damaged JSON unreadable, so that its run fails and no handler is given a guess."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return f"(not UTF-8) {data.decode(errors='backslashreplace')}"
 
 
 @lru_cache(maxsize=256)

@@ -6,8 +6,6 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
-import pytest
-
 from devtools.ports import free_port
 from tests.support import wait_until
 
@@ -21,7 +19,7 @@ listen_port = {port}
 unix_socket_dir =
 auth_type = any
 pool_mode = transaction
-default_pool_size = 4
+default_pool_size = {size}
 server_round_robin = 1
 log_connections = 0
 log_disconnections = 0
@@ -29,13 +27,12 @@ log_disconnections = 0
 
 
 @contextmanager
-def pgbouncer(server):
+def pgbouncer(server, size=4):
     """Gives its port."""
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-    if not program:
-        pytest.skip("pgbouncer is not installed")
+    assert program, "This test needs PgBouncer."
     port, config = free_port(), server.folder / "pgbouncer.ini"
-    config.write_text(_CONFIG.format(server=server, port=port))
+    config.write_text(_CONFIG.format(server=server, port=port, size=size))
     # It refuses to run as root, as the server does.
     with subprocess.Popen(
         [program, config], user=server.folder.stat().st_uid if os.geteuid() == 0 else None

@@ -1,19 +1,25 @@
-"""A loopback proxy in front of the test's PostgreSQL, which can cut a connection at a commit."""
+"""A loopback proxy in front of the test's PostgreSQL, which can cut a connection at a commit, or forge its id."""
 
 import select
 import socket
 import socketserver
+import struct
 import threading
 from contextlib import suppress
 
+_KEY_DATA = b"K\0\0\0\x0c"  # The start of the message that gives a client its server's process id.
+
 
 class Proxy(socketserver.ThreadingTCPServer):
-    def __init__(self, target):
+    """`process_ids` are told to the next clients, one each, in place of the ids that the target gives them."""
+
+    def __init__(self, target, process_ids=()):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target = target
         self.port = self.server_address[1]
         self.cuts = 0
         self.closing = False
+        self.process_ids = iter(process_ids)
         self._order = None
 
     def __enter__(self):
@@ -42,6 +48,7 @@ class Proxy(socketserver.ThreadingTCPServer):
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
         client, proxy, transaction = self.request, self.server, b""
+        forged = next(proxy.process_ids, None)
         with suppress(OSError), socket.create_connection(proxy.target) as server:
             while not proxy.closing:
                 for source in select.select([client, server], [], [], 0.05)[0]:
@@ -56,4 +63,7 @@ class _Relay(socketserver.BaseRequestHandler):
                                 server.recv(1)
                             if committed is not None:
                                 return
+                    elif forged and _KEY_DATA in data:
+                        start = data.index(_KEY_DATA) + len(_KEY_DATA)
+                        data, forged = data[:start] + struct.pack("!i", forged) + data[start + 4 :], None
                     (server if source is client else client).sendall(data)

@@ -10,7 +10,7 @@ from django_queuety.engine.messages import End, Failure, LeaseKey, Reports, Step
 from django_queuety.engine.record import same_end
 from django_queuety.leases import Leases
 from django_queuety.models import Step
-from django_queuety.store.tables import STEPS_WITH_RUNS, WORKERS
+from django_queuety.store.tables import STEPS, STEPS_WITH_RUNS, WORKERS
 from django_queuety.units import to_us
 
 _BEAT = (
@@ -78,7 +78,7 @@ def find_strays(session: Session, worker: int, in_hand: Collection[LeaseKey], *,
     These are the leases of silent workers, and the caller's own from a commit whose answer it never got.
     """
     # Steps first: a worker registers before it claims, so any owner seen here that lives is in the second list.
-    steps = session.query(f"SELECT s.id, s.leases, s.stopping FROM {STEPS_WITH_RUNS} WHERE s.busy IS TRUE")
+    steps = session.query(f"SELECT id, leases, stopping FROM {STEPS} WHERE busy IS TRUE")
     live = {found for (found,) in session.query(f"SELECT id FROM {WORKERS} WHERE expires_us > NOW_US")}
     reports: Reports = {}
     for step_id, *texts in steps:

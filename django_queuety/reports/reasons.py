@@ -42,7 +42,7 @@ def why_waiting(run: Workflow, step: Step, fleet: Fleet) -> Reason | None:
         return Reason("paused", _("The run is paused: no job starts until it is resumed."))
     if step.waits_for == Wait.CLEANUP:
         return Reason("cleanup", _("The retry starts once the on_failure handler has finished."))
-    if step.waits_for == Wait.DELAY and (start := step.not_before_us or 0) > fleet.now_us:
+    if (start := step.started_us or 0) > fleet.now_us:
         when = wording.ahead(start, fleet.now_us)
         return Reason("delayed", _("It was dispatched with a delay, and starts at %s.") % when)
     return _lacks_worker(step, fleet) or _limit(step, run.plan_of(step), fleet.now_us)

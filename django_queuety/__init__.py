@@ -1,10 +1,20 @@
 """Durable workflows with dynamic fan-out, on the database you already have."""
 
-from django_queuety.api import cancel_workflow, pause_workflow, resume_workflow, retry_workflow
+from django_queuety.api import (
+    approve_workflow,
+    asend_event,
+    cancel_workflow,
+    pause_workflow,
+    reject_workflow,
+    resume_workflow,
+    retry_workflow,
+    send_event,
+    wake_workflow,
+)
 from django_queuety.builder import WorkflowBuilder, workflow
 from django_queuety.codec import register_type
 from django_queuety.context import current_job
-from django_queuety.definition.handlers import FailureHandler, ItemHandler, Reducer, StepHandler
+from django_queuety.definition.handlers import FailureHandler, ItemHandler, ItemUndo, Reducer, StepHandler, StepUndo
 from django_queuety.definition.options import ForEachOptions, ParallelOptions, StepOptions
 from django_queuety.exceptions import (
     DefinitionError,
@@ -23,6 +33,7 @@ __all__ = [
     "ForEachOptions",
     "InvalidTransition",
     "ItemHandler",
+    "ItemUndo",
     "ParallelOptions",
     "PermanentError",
     "QueuetyError",
@@ -31,12 +42,18 @@ __all__ = [
     "SerializationError",
     "StepHandler",
     "StepOptions",
+    "StepUndo",
     "WorkflowBuilder",
+    "approve_workflow",
+    "asend_event",
     "cancel_workflow",
     "current_job",
     "pause_workflow",
     "register_type",
+    "reject_workflow",
     "resume_workflow",
     "retry_workflow",
+    "send_event",
+    "wake_workflow",
     "workflow",
 ]

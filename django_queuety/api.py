@@ -6,19 +6,27 @@ imports it when it is called.
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 from uuid import UUID
+
+from asgiref.sync import sync_to_async
 
 from django_queuety import codec, context, db
 from django_queuety.definition.plan import NEXT_STEP
 from django_queuety.exceptions import SerializationError
+from django_queuety.kinds.approval import Decision
 from django_queuety.text import storable
 from django_queuety.units import to_seconds, to_us
 
 if TYPE_CHECKING:
+    from django.contrib.auth.base_user import AbstractBaseUser
+    from django.contrib.auth.models import AnonymousUser
+
     from django_queuety.models import Workflow
 
 Key: TypeAlias = str | int | UUID | None
+Decider: TypeAlias = "AbstractBaseUser | AnonymousUser | str | None"
 RunOrId: TypeAlias = "Workflow | int | str"
 
 
@@ -91,17 +99,75 @@ def resume_workflow(run: RunOrId) -> "Workflow":
     return _operate(control.resume, run)
 
 
+def wake_workflow(run: RunOrId) -> "Workflow":
+    """End a run's `sleep` now."""
+    from django_queuety.engine import control
+
+    return _operate(control.wake, run)
+
+
+def approve_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: int | None = None) -> "Workflow":
+    """Approve the run's open approval. Given `visit`, only if it is that visit's."""
+    return _decide(run, _decision(True, by, comment), visit)
+
+
+def reject_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: int | None = None) -> "Workflow":
+    """Reject the run's open approval, which cancels the run or takes it to the step `on_reject`."""
+    return _decide(run, _decision(False, by, comment), visit)
+
+
+def _decision(approved: bool, by: Decider, comment: str) -> Decision:
+    if by is not None and not isinstance(by, str):
+        if not hasattr(by, "get_username"):
+            raise TypeError(f"by must be a user, a username or None, not {type(by).__name__}.")
+        by = str(by.get_username())
+    if not isinstance(comment, str):
+        raise TypeError(f"comment must be a str, not {type(comment).__name__}.")
+    return Decision(approved, by or None, comment)
+
+
+def _decide(run: RunOrId, decision: Decision, visit: int | None) -> "Workflow":
+    from django_queuety.engine import control
+
+    if visit is not None and type(visit) is not int:
+        raise TypeError(f"visit must be an int, not {type(visit).__name__}.")
+    return _operate(partial(control.decide, decision=decision, visit=visit), run)
+
+
+def send_event(run: RunOrId, event: str, payload: object = None, *, idempotency_key: Key = None) -> bool:
+    """Store an event for the run, in the caller's transaction. False if it has had one with this key already."""
+    from django_queuety.engine import events
+
+    if not isinstance(event, str):
+        raise TypeError(f"event must be a name, not {type(event).__name__}.")
+    key = _key("idempotency_key", idempotency_key)
+    stored = codec.as_entry(codec.encode(payload, "the payload"))
+    return events.send(_session(), _id_of(run), str.__str__(event), stored, key)
+
+
+async def asend_event(run: RunOrId, event: str, payload: object = None, *, idempotency_key: Key = None) -> bool:
+    return await sync_to_async(send_event)(run, event, payload, idempotency_key=idempotency_key)
+
+
 def _operate(transition: Callable[[db.Session, int], None], run: RunOrId) -> "Workflow":
     """Returns the run as it now is: the one given, refreshed."""
     from django_queuety.models import Workflow
 
+    run_id = _id_of(run)
+    transition(_session(), run_id)
     if isinstance(run, Workflow):
-        transition(_session(), run.pk)
         run.refresh_from_db()
         return run
+    return Workflow.objects.get(pk=run_id)
+
+
+def _id_of(run: RunOrId) -> int:
+    from django_queuety.models import Workflow
+
+    if isinstance(run, Workflow):
+        return run.pk
     if isinstance(run, bool) or not isinstance(run, int | str) or not str(run).strip().isdecimal():
         raise TypeError(f"Expected a workflow run or its id, not {run!r}.")
     if int(run) >= 2**63:
         raise Workflow.DoesNotExist(f"Workflow run {run} does not exist.")
-    transition(_session(), int(run))
-    return Workflow.objects.get(pk=int(run))
+    return int(run)

@@ -7,9 +7,10 @@ from django_queuety.exceptions import QueuetyError
 
 
 class JobInfo(Protocol):
-    index: int
     attempt: int
 
+    @property
+    def shown_index(self) -> int: ...
     @property
     def workflow_id(self) -> int: ...
     @property
@@ -18,6 +19,8 @@ class JobInfo(Protocol):
     def cancelled(self) -> bool: ...
     @property
     def idempotency_key(self) -> str: ...
+    @property
+    def undoes_key(self) -> str | None: ...
 
 
 running: ContextVar[JobInfo] = ContextVar("django_queuety.current_job")
@@ -49,8 +52,8 @@ class CurrentJob:
 
     @property
     def index(self) -> int:
-        """The branch's index, from 0."""
-        return _job().index
+        """The branch's index, from 0. In an undo, it is that of the branch being undone."""
+        return _job().shown_index
 
     @property
     def attempt(self) -> int:
@@ -66,6 +69,11 @@ class CurrentJob:
     def idempotency_key(self) -> str:
         """Globally unique, the same on every attempt, and new for each visit of a step."""
         return _job().idempotency_key
+
+    @property
+    def undoes_key(self) -> str | None:
+        """In an undo, the `idempotency_key` of the job being undone. Otherwise None."""
+        return _job().undoes_key
 
 
 current_job = CurrentJob()

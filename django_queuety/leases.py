@@ -11,6 +11,8 @@ import json
 import secrets
 from collections.abc import Collection
 
+NOBODY = -1  # The worker of a lease whose branches are parked.
+
 _load = json.JSONDecoder().raw_decode
 
 
@@ -46,8 +48,7 @@ class Leases:
     def held(self, token: int) -> set[int]:
         """The indexes under `token`. Removing one from the set releases it."""
         if token not in self._opened:
-            bounds = self._bounds.get(token, [])
-            self._opened[token] = set().union(*map(range, bounds[::2], bounds[1::2]))
+            self._opened[token] = set().union(*to_ranges(self._bounds.get(token, [])))
         return self._opened[token]
 
     def all_held(self) -> set[int]:
@@ -59,15 +60,20 @@ class Leases:
 
     def dump(self) -> str:
         live = [
-            f'"{token}":[{worker},{_bounds(self._opened[token]) if token in self._opened else self._bounds[token]}]'
+            f'"{token}":[{worker},{to_bounds(self._opened[token]) if token in self._opened else self._bounds[token]}]'
             for token, worker in self.owners().items()
         ]
         return "{" + ",".join(live) + "}" if live else ""
 
 
-def _bounds(indexes: set[int]) -> list[int]:
+def to_bounds(indexes: set[int]) -> list[int]:
+    """The first of each run of indexes, and the one after its last."""
     first, last = min(indexes), max(indexes)
     if last - first + 1 == len(indexes):
         return [first, last + 1]
     # A run of indexes starts or stops wherever the set differs from itself moved up by one.
     return sorted(indexes ^ {index + 1 for index in indexes})
+
+
+def to_ranges(bounds: list[int]) -> list[range]:
+    return list(map(range, bounds[::2], bounds[1::2]))

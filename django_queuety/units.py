@@ -73,3 +73,9 @@ def to_datetime(epoch_us: int) -> datetime:
     """The moment as Django's own fields give it: aware, or naive local time under USE_TZ=False."""
     moment = _EPOCH + timedelta(microseconds=epoch_us)
     return moment if settings.USE_TZ else timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+def to_epoch_us(moment: datetime) -> int:
+    """The reverse of `to_datetime`. A naive moment is in the project's time zone."""
+    aware = moment if timezone.is_aware(moment) else moment.replace(tzinfo=timezone.get_default_timezone())
+    return (aware - _EPOCH) // timedelta(microseconds=1)

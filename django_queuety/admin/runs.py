@@ -29,7 +29,7 @@ from django_queuety.reports.route import Route, route
 from django_queuety.reports.runs import RunReport, light_runs, run_report, workflow_names
 from django_queuety.reports.steps import FAN_OUTS, current_steps, is_race, latest_fan_outs
 from django_queuety.reports.workers import live_fleet
-from django_queuety.units import to_us
+from django_queuety.units import to_epoch_us
 from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus
 
 _MOST_NAMES = 500
@@ -100,7 +100,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
 
     @admin.display(description=_("age"), ordering="-id")
     def age(self, run: Workflow) -> str:
-        age = marks.ago(_epoch_us(run.created_at), _span(run.created_at, None))
+        age = marks.ago(to_epoch_us(run.created_at), _span(run.created_at, None))
         took = _("took %s") % _span(run.created_at, run.finished_at) if run.finished_at else ""
         return format_html("{}<small>{}</small>", age, took)
 
@@ -145,13 +145,8 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         return context
 
 
-def _epoch_us(moment: datetime) -> int:
-    aware = moment if timezone.is_aware(moment) else moment.replace(tzinfo=timezone.get_default_timezone())
-    return to_us(aware.timestamp())
-
-
 def _span(start: datetime, end: datetime | None) -> str:
-    return wording.duration(_epoch_us(end or timezone.now()) - _epoch_us(start))
+    return wording.duration(to_epoch_us(end or timezone.now()) - to_epoch_us(start))
 
 
 def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
@@ -168,8 +163,8 @@ def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
 
 def _facts(run: Workflow) -> list[tuple[Any, Any]]:
     return [
-        (_("Created"), wording.moment(_epoch_us(run.created_at))),
-        (_("Finished"), run.finished_at and wording.moment(_epoch_us(run.finished_at))),
+        (_("Created"), wording.moment(to_epoch_us(run.created_at))),
+        (_("Finished"), run.finished_at and wording.moment(to_epoch_us(run.finished_at))),
         (_("Duration"), _span(run.created_at, run.finished_at)),
         (_("Idempotency key"), run.idempotency_key and marks.code(run.idempotency_key)),
         (_("Unique key"), run.unique_key and marks.code(run.unique_key)),

@@ -7,6 +7,8 @@ from django_queuety.codec.showing import show
 from django_queuety.codec.state import (
     Entries,
     Items,
+    as_entry,
+    as_value,
     check_size,
     count_items,
     describe,
@@ -20,6 +22,8 @@ __all__ = [
     "Entries",
     "Items",
     "LazyList",
+    "as_entry",
+    "as_value",
     "check_size",
     "count_items",
     "decode",

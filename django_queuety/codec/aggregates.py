@@ -37,10 +37,6 @@ def is_reference(value: str) -> bool:
     return value.startswith(_REFERENCE)
 
 
-def referenced_step(value: str) -> int:
-    return int(value.removeprefix(_REFERENCE).removesuffix("}"))
-
-
 def is_aggregate(value: str) -> bool:
     """Whether a state entry holds an aggregate, by reference or as `write` wrote it."""
     return value.startswith((_REFERENCE, '{"mode":"'))

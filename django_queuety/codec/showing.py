@@ -98,6 +98,7 @@ def _bytes(text: str) -> object:
 _READERS: dict[str, Callable[[Any], object]] = {
     **READERS,
     "missing": Missing,
+    "aggregate": lambda step_id: Missing(),
     "dict": _pairs,
     "bytes": _bytes,
     "registered": lambda pair: Encoded(*pair),
@@ -111,4 +112,4 @@ def _untag(mapping: dict[str, Any]) -> object:
         tag, payload = mapping.values()
         return _READERS[tag](payload)
     except Exception:
-        return Missing()  # It is unfinished, or it is a reference to an aggregate.
+        return Missing()  # It is unfinished.

@@ -7,6 +7,7 @@ these three characters raw, so the engine merges states and cuts out items witho
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
+from json import JSONDecoder
 
 from django.utils.datastructures import MultiValueDict
 
@@ -18,6 +19,7 @@ Entries = dict[str, str]  # Encoded key to encoded value.
 
 _ITEM_COMMA = ",\r"
 _BLOCK = 1024
+_scan = JSONDecoder().raw_decode
 _TAG = re.compile(r'\{"\$":"(?P<tag>registered","v":\["(?P<name>[^"]*)|\w+)')
 _TYPE_NAMES = {"aggregate": "dict", "bytes": "bytes object", "decimal": "Decimal", "uuid": "UUID"}
 
@@ -56,6 +58,26 @@ def join_state(entries: Entries) -> str:
 
 def split_state(text: str) -> Entries:
     return dict(line.split("\t") for line in text.split("\n")) if text else {}
+
+
+def as_entry(value: str) -> str:
+    """A stored value, such as an item, in the form that it has as an entry of a state."""
+    if value[0] != "[" or value == "[]":
+        return value
+    elements, start = [], 1
+    while start < len(value):
+        _, stop = _scan(value, start)
+        elements.append(value[start:stop])
+        start = stop + 1
+    return f"[{_ITEM_COMMA.join(elements)}]"
+
+
+def as_value(entries: Entries) -> str:
+    """The entries of a state, as one stored dict."""
+    pairs = [(key, value.replace(_ITEM_COMMA, ",")) for key, value in entries.items()]
+    if all(key[0] == '"' and key != '"$"' for key in entries):
+        return "{" + ",".join(f"{key}:{value}" for key, value in pairs) + "}"
+    return '{"$":"dict","v":[' + ",".join(f"[{key},{value}]" for key, value in pairs) + "]}"
 
 
 def count_items(value: str) -> int | None:

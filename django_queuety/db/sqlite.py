@@ -4,7 +4,7 @@ Every project loads this module, so it must not import sqlite3, which some build
 """
 
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -112,7 +112,7 @@ class SQLiteSession(Session):
     def insert_pairs(self, pairs: Pairs) -> dict[str, int]:
         parents, children = pairs.parents, pairs.children
         ids, rows = {}, []
-        with self.transaction():
+        with nullcontext() if self.owned else self.transaction():  # An owned session is in one already.
             [(now,)] = self.query("SELECT NOW_US")
             moments = children.table.moments if pairs.from_now else frozenset()
             for parent, child in zip(parents.rows, children.rows, strict=True):

@@ -44,6 +44,18 @@ class FailureHandler(Protocol):
     def handle(self, state: State, error: str, /) -> Any: ...
 
 
+class StepUndo(Protocol):
+    """A class for `then(undo=...)`."""
+
+    def undo(self, state: State, output: Any, /) -> Any: ...
+
+
+class ItemUndo(Protocol):
+    """A class for `for_each(undo=...)`."""
+
+    def undo_item(self, state: State, item: Any, index: int, output: Any, /) -> Any: ...
+
+
 class Signature(NamedTuple):
     """How a kind of step calls its handlers."""
 

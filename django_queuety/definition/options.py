@@ -62,19 +62,25 @@ def label(value: Any) -> str:
     return str.__str__(value)
 
 
+def labels(value: Any) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise ValueError("must be a list of state keys")
+    return list(dict.fromkeys(map(label, value)))
+
+
 def _queue(value: Any) -> str:
     if "," in label(value):
         raise ValueError("must have no comma, which parts the names in --queues")
     return label(value)
 
 
-def _flag(value: Any) -> bool:
+def flag(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("must be True or False")
     return value
 
 
-def _positive_duration(value: Any) -> float:
+def positive_duration(value: Any) -> float:
     if not to_seconds(value):
         raise ValueError("must be more than 0 seconds")
     return to_seconds(value)
@@ -154,18 +160,18 @@ class Options:
     backoff: str | Sequence[float] = _option("exponential", _backoff)
     backoff_base: float = _option(5.0, to_seconds)
     retry_on: Sequence[str] | None = _option(None, _retry_on)  # Class paths, matched without importing them.
-    timeout: float | None = _option(None, _positive_duration)
+    timeout: float | None = _option(None, positive_duration)
     queue: str = _option("default", _queue, shared=True)
     priority: int = _option(0, whole_number(-100, 100), shared=True)
     rate_limit: str | None = _option(None, _rate, shared=True)
     rate_key: str | None = _option(None, label, shared=True)
-    atomic: bool = _option(False, _flag)
-    fail_fast: bool = _option(True, _flag, Place.FAN_OUT, mode_all_only=True, shared=True)
+    atomic: bool = _option(False, flag)
+    fail_fast: bool = _option(True, flag, Place.FAN_OUT, mode_all_only=True, shared=True)
     concurrency: int | None = _option(None, whole_number(1), Place.FOR_EACH)
     max_failures: int | str = _option(0, _max_failures, Place.FOR_EACH, mode_all_only=True)
-    deadline: float | None = _option(None, _positive_duration, Place.FOR_EACH)
+    deadline: float | None = _option(None, positive_duration, Place.FOR_EACH)
     batch_size: int | None = _option(None, whole_number(1), Place.FOR_EACH)
-    stream_results: bool = _option(False, _flag, Place.FOR_EACH)
+    stream_results: bool = _option(False, flag, Place.FOR_EACH)
 
     @property
     def interval_us(self) -> int:
@@ -197,6 +203,10 @@ _HINTS = {
     "time_limit": "Did you mean 'timeout'?",
     "reducer": "Did you mean for_each's 'reducer_class'?",
     "delay": "Pass it to dispatch().",
+    "undo": "Only then() and for_each() take it.",
+    "undo_on_failure": "Only workflow() takes it.",
+    "input_keys": "Only then(), parallel() and for_each() take it.",
+    "output_keys": "Only then(), parallel() and for_each() take it.",
 }
 
 

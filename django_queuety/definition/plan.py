@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from django_queuety.definition.options import Options
-from django_queuety.vocabulary import ForEachMode, Pool
+from django_queuety.vocabulary import PARKED, ForEachMode, Pool
 
 if TYPE_CHECKING:
     from django_queuety.kinds import Kind
@@ -15,10 +15,20 @@ NEXT_STEP = "_next_step"
 
 
 @dataclass(frozen=True)
+class ChildPlan:
+    """A workflow that stands where a handler would."""
+
+    name: str
+    definition: str  # As its runs store it.
+    plan: "Plan"
+
+
+@dataclass(frozen=True)
 class HandlerPlan:
-    path: str  # Empty where the step calls none of the project's handlers.
+    path: str  # A child workflow's name stands here. It is empty where the step has neither.
     is_async: bool
     options: Options
+    child: ChildPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class StepPlan:
     # What the step's builder method stored for its kind, such as `items_key`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     reducer: "StepPlan | None" = None
+    undo: "StepPlan | None" = None  # The plan of the steps that undo this one's branches.
     unreadable: str = ""  # If set, this only stands in for a plan that could not be read, and says why.
 
     @cached_property
@@ -61,7 +72,19 @@ class StepPlan:
         return self.handlers[index if len(self.handlers) > 1 else 0]
 
     @cached_property
+    def has_children(self) -> bool:
+        """Whether its branches are child runs or, for an undo, the undoing of child runs."""
+        return self.handlers[0].child is not None
+
+    @cached_property
+    def is_parked(self) -> bool:
+        """Whether its branches wait for something other than a worker."""
+        return self.kind.waits_for is not None or self.has_children
+
+    @cached_property
     def pool(self) -> str:
+        if self.is_parked:
+            return PARKED
         is_async = all(handler.is_async for handler in self.handlers)
         return (self.kind.pool or (Pool.ASYNC if is_async else Pool.THREAD)).value
 
@@ -87,7 +110,17 @@ class StepPlan:
 class Plan:
     steps: tuple[StepPlan, ...]
     on_failure: StepPlan | None
+    undo_on_failure: bool = False
     unreadable: str = ""  # If set, it has no steps, and this says why.
+
+    @cached_property
+    def has_undo(self) -> bool:
+        """Whether cancelling a run can have anything to undo, in it or in its children."""
+        return any(step.undo for step in self.steps)
+
+    @cached_property
+    def has_children(self) -> bool:
+        return any(step.has_children for step in self.steps)
 
     @cached_property
     def positions(self) -> dict[str, int]:

@@ -1,29 +1,38 @@
 """Judging steps, and moving their runs on."""
 
-from django.utils import timezone
-
-from django_queuety import codec, conf, signals
+from django_queuety import codec, conf
 from django_queuety.codec.aggregates import BranchResult
+from django_queuety.engine import undo
+from django_queuety.engine.endings import cancel_run, complete_run, fail_run
 from django_queuety.engine.loops import forget_old_outputs
+from django_queuety.engine.parking import park
+from django_queuety.engine.record import record
 from django_queuety.engine.schedule import fill_narrow
 from django_queuety.engine.setbacks import Setback
 from django_queuety.engine.steps import add_cleanup, add_signal, new_sequel, new_visit
-from django_queuety.engine.stop import abandon, expire, is_expiring, is_overdue
+from django_queuety.engine.stop import abandon, expire, is_expiring, is_overdue, keep_late_outcomes
+from django_queuety.engine.waits import end_waits
 from django_queuety.exceptions import SerializationError
 from django_queuety.kinds import Role
 from django_queuety.kinds.base import Outcomes
-from django_queuety.kinds.on_failure import ON_FAILURE
 from django_queuety.store.changes import Changes
-from django_queuety.store.rows import LockedRun, LockedStep
-from django_queuety.store.tables import STEPS
-from django_queuety.vocabulary import WORK_READY, WORK_STOPPED, Cleanup, JobStatus, RunStatus, StepStatus
+from django_queuety.store.rows import LockedStep
+from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus, Verb
 
 
 def advance(changes: Changes) -> list[Setback]:
-    """Settle or fail each step whose condition is met. Returns the setbacks of the jobs that deadlines have failed."""
+    """Do all that needs no handler: park branches, end waits, apply deadlines, judge steps and open the next ones.
+
+    Returns the setbacks of the jobs that this has failed.
+    """
     setbacks = []
+    changes.number_steps()
     steps = list(changes.steps.values())
     while steps:
+        undo.release_followers(changes, steps)
+        if parked := [step for step in steps if step.is_parked and not step.obstacle]:
+            setbacks += record(changes, park(changes, parked))
+            setbacks += record(changes, end_waits(changes, parked))
         verdicts = {}
         for step in steps:
             if step.live_leases.unreadable:
@@ -33,9 +42,11 @@ def advance(changes: Changes) -> list[Setback]:
             if step.status == StepStatus.RUNNING and not is_expiring(step, changes.now):
                 verdicts[step] = step.verdict()
         _judge(changes, {step: verdict for step, verdict in verdicts.items() if verdict is not None})
+        keep_late_outcomes(changes, steps)
         for step in steps:
             add_cleanup(changes, step)
-        # A new step that has no branches is judged in its turn.
+        undo.go_on(changes)
+        # A new step may need no handler either, so it gets its turn.
         steps = changes.number_steps()
         forget_old_outputs(changes, steps)
     return setbacks
@@ -59,12 +70,13 @@ def _judge(changes: Changes, verdicts: dict[LockedStep, bool]) -> None:
         was_cleaning = bool(step.run.cleanup)
         step.plan.kind.on_end(step)
         if step.plan.kind.role is Role.ASIDE:
-            if was_cleaning and not step.run.cleanup:
-                _release_retry(changes, step.run)
+            if was_cleaning and not step.run.cleanup and step.run.status == RunStatus.RUNNING:
+                # It was retried meanwhile. Its step has waited for this, and may not be in this transaction.
+                changes.outbox.post(step.run.id, Verb.LOOK)
         elif has_succeeded:
             _settle(changes, step, outcomes[step])
         else:
-            _fail_run(changes, step, step.error)
+            fail_run(changes, step, step.error)
 
 
 def _read_outcomes(changes: Changes, verdicts: dict[LockedStep, bool]) -> dict[LockedStep, Outcomes]:
@@ -94,6 +106,7 @@ def _explain(step: LockedStep, outcomes: Outcomes) -> str:
 def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
     run = step.run
     fill_narrow(changes, step)  # Now, because the state that holds its items is about to change.
+    undo.after_settling(changes, step)
     settlement = step.plan.kind.settle(step, outcomes)
     if settlement.signal:
         add_signal(changes, step, settlement.signal, step=step.id)
@@ -102,11 +115,13 @@ def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
         try:
             codec.check_size(state)
         except SerializationError as error:
-            _fail_run(changes, step, f"Step {step.name!r} failed: {error}")
+            fail_run(changes, step, f"Step {step.name!r} failed: {error}")
             return
         run.replace_state(state)
 
-    if step.plan.reducer:
+    if settlement.cancels:
+        cancel_run(changes, step)
+    elif step.plan.reducer:
         changes.add_step(new_sequel(step, step.plan.reducer, changes.now))
     elif settlement.next_step is None:
         _go_to(changes, step, step.position + 1)
@@ -117,37 +132,9 @@ def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
 def _go_to(changes: Changes, step: LockedStep, position: int) -> None:
     run, limit = step.run, conf.get().MAX_TRANSITIONS
     if position == len(run.contents.plan.steps):
-        end_run(changes, run, RunStatus.COMPLETED)
-        add_signal(changes, step, signals.workflow_completed)
+        complete_run(changes, step)
     elif run.visits >= limit:
         error = f"The run has visited MAX_TRANSITIONS ({limit:,}) steps, and stopped after {step.name!r}."
-        _fail_run(changes, step, error)
+        fail_run(changes, step, error)
     else:
         changes.add_step(new_visit(run, position, changes.now))
-
-
-def _fail_run(changes: Changes, step: LockedStep, error: str) -> None:
-    run = step.run
-    end_run(changes, run, RunStatus.FAILED)
-    run.error = error
-    add_signal(changes, step, signals.workflow_failed, error=error)
-    if step.running:
-        changes.hints.add(WORK_STOPPED)
-    if run.contents.plan.on_failure and not run.cleanup:
-        run.cleanup = Cleanup.OWED.value
-        step.argument = ON_FAILURE.argument_for(step, error)
-
-
-def end_run(changes: Changes, run: LockedRun, status: RunStatus) -> None:
-    run.status, run.finished_at = status.value, timezone.now()
-    changes.ended_runs.append(run)
-
-
-def _release_retry(changes: Changes, run: LockedRun) -> None:
-    """If the run was retried while its `on_failure` job was owed, its step has waited for that job."""
-    if run.status == RunStatus.RUNNING:
-        # This transaction may not hold that step, so it only has the next one schedule it.
-        sql = f"UPDATE {STEPS} SET wake_us = :now WHERE workflow_id = :run AND number = :number"
-        changes.session.defer(sql, now=changes.now, run=run.id, number=run.current_number)
-        changes.hints.add(WORK_READY)
-        changes.again = True

@@ -1,23 +1,16 @@
-"""Claiming branches of the steps that a transaction holds."""
+"""Choosing what a worker claims, among the steps that its tick holds."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-from django_queuety import job_ids
 from django_queuety.engine.gates import Gates
-from django_queuety.engine.messages import Assignment, Branch, Lease
-from django_queuety.engine.schedule import room, schedule
-from django_queuety.engine.setbacks import ISOLATE_AFTER_LOSSES
-from django_queuety.engine.suspects import Suspects, company_allowed
-from django_queuety.leases import new_token
+from django_queuety.engine.leasing import available, lease_out
+from django_queuety.engine.messages import Lease
+from django_queuety.engine.schedule import schedule
+from django_queuety.engine.suspects import Suspects
 from django_queuety.store.changes import Changes
-from django_queuety.store.contents import NOT_READ
-from django_queuety.store.jobs import RequeuedJob
 from django_queuety.store.rows import LockedStep
-from django_queuety.units import SECOND
-from django_queuety.vocabulary import JobStatus, Pool
-
-_POSTPONE_US = SECOND // 2  # For a job that is due, but may not start here yet.
+from django_queuety.vocabulary import Pool
 
 
 class Demand(Protocol):
@@ -37,124 +30,44 @@ class Demand(Protocol):
         """How many branches to claim of each step, given the most it has. The steps come in order of right."""
 
 
-def claim(changes: Changes, demand: Demand, gates: Gates, suspects: Suspects) -> list[Lease]:
-    steps = _ready_steps(changes, demand)
-    gates.lock_for(steps)
-    counts = demand.allot([(step, gates.offer(step, _available(step, changes.now))) for step in steps])
-    allotted = {step: count for step, count in zip(steps, counts, strict=True) if count}
-    # One row more than is wanted tells when the next is due.
-    requeued = changes.jobs.requeued(
-        {step: count + 1 for step, count in allotted.items() if _has_due(step, changes.now)}
-    )
-    leases = []
-    for step in steps:
-        running = step.running
-        if count := allotted.get(step):
-            leases += _claim_branches(changes, step, count, requeued.get(step.id), suspects)
-            # If fewer were due than it was allotted, other steps may have gone without for nothing.
-            changes.again |= step.running - running < count and len(steps) > 1
-            step.served_us = changes.now + 1  # Behind even the steps that were made just now.
-        gates.spend(step, step.running - running)
-    for step in steps:
-        if _available(step, changes.now):
-            gates.queue_up(step)
-    return leases
+class Claimant:
+    """One worker, as it claims."""
 
+    def __init__(self, demand: Demand) -> None:
+        self.demand = demand
+        # The bulk lines and the others take turns at going first, so that neither can starve the other.
+        self._bulk_goes_first = False
 
-def _ready_steps(changes: Changes, demand: Demand) -> list[LockedStep]:
-    """Those that this worker could serve, in order of right."""
-    shunned, queues = demand.shunned(), demand.queues
-    steps = []
-    for step in changes.steps.values():
-        schedule(step, changes.now)
-        is_ours = not queues or step.queue in queues or step.pool == Pool.SIGNAL
-        if step.ready and is_ours and step.plan.path not in shunned:
-            steps.append(step)
-    return sorted(steps, key=lambda step: (-step.priority, step.served_us, step.id))
+    def claim(self, changes: Changes, gates: Gates, suspects: Suspects) -> list[Lease]:
+        steps, now = self._ready_steps(changes), changes.now
+        gates.lock_for(steps)
+        counts = self.demand.allot([(step, gates.offer(step, available(step, now))) for step in steps])
+        allotted = {step: count for step, count in zip(steps, counts, strict=True) if count}
+        leases = lease_out(changes, allotted, suspects)
+        for step in steps:
+            claimed = sum(len(lease.branches) for lease in leases.get(step, ()))
+            gates.spend(step, claimed)
+            if step in allotted:
+                # If fewer were due than it was allotted, other steps may have gone without for nothing.
+                changes.again |= claimed < allotted[step] and len(steps) > 1
+                step.served_us = now + 1  # Behind even the steps that were made just now.
+        for step in steps:
+            if available(step, now):
+                gates.queue_up(step)
+        if allotted:
+            self._bulk_goes_first = not next(iter(allotted)).run.is_bulk
+        return [lease for found in leases.values() for lease in found]
 
+    def _ready_steps(self, changes: Changes) -> list[LockedStep]:
+        """Those that this worker could serve, in order of right."""
+        shunned, queues = self.demand.shunned(), self.demand.queues
+        steps = []
+        for step in changes.steps.values():
+            schedule(step, changes.now)
+            is_ours = not queues or step.queue in queues or step.pool == Pool.SIGNAL
+            if step.ready and is_ours and step.plan.path not in shunned:
+                steps.append(step)
+        return sorted(steps, key=self._place_in_line)
 
-def _has_due(step: LockedStep, now: int) -> bool:
-    return step.retry_us is not None and step.retry_us <= now
-
-
-def _available(step: LockedStep, now: int) -> int:
-    """At most this many could start. Not every requeued branch need be due."""
-    return min(room(step), step.total - step.next_index + (step.requeued if _has_due(step, now) else 0))
-
-
-def _claim_branches(
-    changes: Changes, step: LockedStep, count: int, requeued: list[RequeuedJob] | None, suspects: Suspects
-) -> list[Lease]:
-    """Those that wait to run again go first. Then come those that were never claimed, in order."""
-    leases: list[Lease] = []
-    together: list[Branch] = []
-    alone: list[Branch] = []  # Each needs a process of its own.
-    if requeued is not None:
-        due = [job for job in requeued[:count] if job.due_us <= changes.now]
-        step.retry_us = requeued[len(due)].due_us if len(requeued) > len(due) else None
-        stopping = step.stopping_leases.all_held()
-        for job in due:
-            branch = Branch(job_ids.index_of(job.id), job.stored_item, job.failures + 1)
-            isolated, company = job.losses >= ISOLATE_AFTER_LOSSES, company_allowed(job.suspicion)
-            if branch.index in stopping or (company is not None and not suspects.admits(company)):
-                _postpone(changes, step, job)
-                continue
-            count -= 1
-            if company is None:
-                (alone if isolated else together).append(branch)
-            else:
-                leases.append(lease := _lease(changes, step, [branch], isolated=isolated))
-                suspects.add(lease.key, company)
-
-    first, stop = step.next_index, min(step.next_index + count, step.total)
-    if first < stop:
-        items = step.items(first, stop)
-        together += [Branch(index, item, 1) for index, item in enumerate(items, first)]
-        step.result_bytes += sum(map(len, items[step.expanded - first :]))
-    for branches, isolated in ((alone, True), (together, False)):
-        if branches:
-            leases.append(_lease(changes, step, branches, isolated=isolated))
-    step.next_index, step.expanded = stop, max(stop, step.expanded)
-    return leases
-
-
-def _postpone(changes: Changes, step: LockedStep, job: RequeuedJob) -> None:
-    """Move it back in its step's line, so that it holds up neither the jobs nor the steps behind it."""
-    due = changes.now + _POSTPONE_US
-    changes.jobs.update_all([job.id], due_us=due)
-    step.retry_us = min(due, step.retry_us or due)
-    changes.again = True
-
-
-def _lease(changes: Changes, step: LockedStep, branches: list[Branch], *, isolated: bool) -> Lease:
-    assert changes.worker is not None
-    token, first, rowless = new_token(), step.job_id(0), step.expanded
-    step.live_leases.add(token, changes.worker, [branch.index for branch in branches])
-    step.claims += 1
-    step.running += len(branches)
-
-    claimed = {"status": JobStatus.RUNNING.value, "worker_id": changes.worker, "started_us": changes.now}
-    old_rows = [(first + index, token) for index, _, _ in branches if index < rowless]
-    new_rows = [(first + index, step.id, index, token, item) for index, item, _ in branches if index >= rowless]
-    changes.jobs.update(("id", "token"), old_rows, due_us=None, finished_us=None, **claimed)
-    changes.jobs.insert(("id", "step_id", "index", "token", "stored_item"), new_rows, **claimed)
-
-    deadline_in = None if step.deadline_us is None else step.deadline_us - changes.now
-    return Lease(_assignment(step), token, branches, isolated, deadline_in)
-
-
-def _assignment(step: LockedStep) -> Assignment:
-    run = step.run
-    contents = NOT_READ if step.plan.kind.is_internal else run.contents
-    return Assignment(
-        workflow_id=run.id,
-        run_uid=run.uid,
-        revision=run.revision,
-        step_id=step.id,
-        number=step.number,
-        name=step.name,
-        plan=step.plan,
-        state=contents.state,
-        argument=step.argument,
-        step_names=contents.plan.names,
-    )
+    def _place_in_line(self, step: LockedStep) -> tuple[int, bool, int, int]:
+        return -step.priority, bool(step.run.is_bulk) != self._bulk_goes_first, step.served_us, step.id

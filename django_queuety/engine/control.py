@@ -5,48 +5,31 @@ from contextlib import contextmanager
 
 from django.db import IntegrityError
 
-from django_queuety import completion, plans, signals
+from django_queuety import plans
 from django_queuety.db import Session
-from django_queuety.engine.advance import end_run
-from django_queuety.engine.messages import End
-from django_queuety.engine.record import end_leases
+from django_queuety.engine import operations, orders, undo, waits
+from django_queuety.engine.advance import advance
+from django_queuety.engine.parking import park
+from django_queuety.engine.record import record
 from django_queuety.engine.schedule import finish
-from django_queuety.engine.setbacks import ISOLATE_AFTER_LOSSES
-from django_queuety.engine.steps import add_cleanup, add_signal, place
-from django_queuety.engine.stop import abandon
 from django_queuety.exceptions import InvalidTransition
+from django_queuety.kinds.approval import APPROVAL, Decision
+from django_queuety.kinds.sleep import SLEEP
+from django_queuety.kinds.waiting import Waiting
 from django_queuety.models import Workflow
 from django_queuety.store.changes import Changes
 from django_queuety.store.rows import LOCKED_COLUMNS, LockedStep
-from django_queuety.store.tables import JOBS, RUNS, STEPS
-from django_queuety.vocabulary import (
-    CANCELLABLE,
-    PAUSABLE,
-    RESUMABLE,
-    RETRYABLE,
-    WORK_READY,
-    WORK_STOPPED,
-    JobStatus,
-    RunStatus,
-    StepStatus,
-)
+from django_queuety.store.tables import RUNS, STEPS
+from django_queuety.vocabulary import CANCELLABLE, LIVE, PAUSABLE, RESUMABLE, RETRYABLE, Hold, StepStatus, UndoStatus
 
 _CURRENT = (
     f"SELECT NOW_US, {LOCKED_COLUMNS} FROM {RUNS} w JOIN {STEPS} s"
     " ON s.workflow_id = w.id AND s.number = w.current_number WHERE w.id = :run FOR NO KEY UPDATE OF w, s"
 )
-# A job that has had to run alone still does.
-_REQUEUE = (
-    f"UPDATE {JOBS} SET status = 'pending', due_us = :now, cause = NULL, failures = 0, deferrals = 0,"
-    " interruptions = 0, abandonments = 0, suspicion = NULL,"
-    f" losses = CASE WHEN losses < {ISOLATE_AFTER_LOSSES} THEN 0 ELSE {ISOLATE_AFTER_LOSSES} END WHERE "
-)
 
 
 @contextmanager
-def _operating(
-    session: Session, run_id: int, verb: str, allowed: tuple[str, ...]
-) -> Iterator[tuple[Changes, LockedStep]]:
+def _operating(session: Session, run_id: int) -> Iterator[tuple[Changes, LockedStep]]:
     """Yields the changes and the run's current step."""
     with session.transaction():
         # Two statements, so that the second sees the step that whoever had the lock has moved on to.
@@ -57,68 +40,98 @@ def _operating(
         [(now, *row)] = found
         changes = Changes(session, now)
         [step] = changes.take([tuple(row)])
-        if step.run.status not in allowed:
-            options = " or ".join(filter(None, [", ".join(allowed[:-1]), allowed[-1]]))
-            raise InvalidTransition(f"Cannot {verb} run {run_id}: it is {step.run.status}, not {options}.")
         yield changes, step
+        undo.go_on(changes)
+        orders.answer(changes)
         finish(changes)
         changes.write()
 
 
+def _refusal(verb: str, step: LockedStep, why: str) -> InvalidTransition:
+    return InvalidTransition(f"Cannot {verb} run {step.run.id}: {why}")
+
+
+def _require(verb: str, step: LockedStep, allowed: tuple[str, ...]) -> None:
+    if step.run.status not in allowed:
+        options = " or ".join(filter(None, [", ".join(allowed[:-1]), allowed[-1]]))
+        raise _refusal(verb, step, f"it is {step.run.status}, not {options}.")
+
+
 def pause(session: Session, run_id: int) -> None:
-    with _operating(session, run_id, "pause", PAUSABLE) as (changes, step):
-        step.run.status = RunStatus.PAUSED.value
-        changes.hints.add(WORK_STOPPED)
+    with _operating(session, run_id) as (changes, step):
+        _require("pause", step, PAUSABLE)
+        operations.pause(changes, step)
 
 
 def resume(session: Session, run_id: int) -> None:
-    with _operating(session, run_id, "resume", RESUMABLE) as (changes, step):
-        step.run.status = RunStatus.RUNNING.value
-        changes.hints.add(WORK_READY)
+    with _operating(session, run_id) as (changes, step):
+        _require("resume", step, RESUMABLE)
+        run = step.run
+        if run.hold == Hold.PARENT:
+            raise _refusal("resume", step, f"it is held by its parent, run {run.parent_id}, which is paused or failed.")
+        if run.hold == Hold.BOTH:
+            run.hold = Hold.PARENT.value  # It goes on when its parent does.
+        else:
+            operations.resume(changes, step)
 
 
 def cancel(session: Session, run_id: int) -> None:
-    with _operating(session, run_id, "cancel", CANCELLABLE) as (changes, step):
-        if step.status != StepStatus.SUCCEEDED:
-            if step.atomic and step.running:
-                end_leases(changes, step, End.RETURNED)  # Some may have committed, and count as successes.
-                changes.hints.add(WORK_STOPPED)
-            step.status, step.finished_us = StepStatus.CANCELLED.value, changes.now
-            abandon(changes, step, JobStatus.CANCELLED)
-        end_run(changes, step.run, RunStatus.CANCELLED)
-        add_signal(changes, step, signals.workflow_cancelled)
-        add_cleanup(changes, step)
+    with _operating(session, run_id) as (changes, step):
+        _require("cancel", step, CANCELLABLE)
+        operations.cancel(changes, step)
 
 
 def retry(session: Session, run_id: int) -> None:
+    """Retry the run's failed undos, in any status, and a failed run itself unless it is a child or is undone."""
     try:
-        with _operating(session, run_id, "retry", RETRYABLE) as (changes, step):
+        with _operating(session, run_id) as (changes, step):
+            run = step.run
             if step.obstacle:
-                raise InvalidTransition(f"Cannot retry run {run_id}: {step.obstacle}")
-            if not completion.can_retry(step.status, step.total, step.plan.needed):
-                [(error,)] = session.query(f"SELECT error FROM {RUNS} WHERE id = :run", run=run_id)
-                raise InvalidTransition(f"Cannot retry run {run_id}: no job could help. {error}")
-            _reconfigure(step)
-            _requeue(changes, step)
-            step.run.status, step.run.error, step.run.finished_at = RunStatus.RUNNING.value, "", None
+                raise _refusal("retry", step, step.obstacle)
+            operations.reconfigure(changes, run, plans.reconfigure(run.contents.definition))
+            may_have_failed = run.undo_status not in (None, UndoStatus.DONE)
+            has_retried_undos = may_have_failed and bool(operations.retry_undos(changes, [run]))
+            if run.status in RETRYABLE and run.parent_id is None and operations.can_retry(step):
+                operations.retry(changes, step)
+            elif not has_retried_undos:
+                _refuse_retry(session, step)
     except IntegrityError as error:
         raise InvalidTransition(f"Cannot retry run {run_id}: another live run now holds its unique_key.") from error
 
 
-def _reconfigure(step: LockedStep) -> None:
+def _refuse_retry(session: Session, step: LockedStep) -> None:
     run = step.run
-    run.replace_definition(plans.reconfigure(run.contents.definition))
-    step.plan = plans.step_plan(run.contents.plan, step.kind, step.position)
-    place(step, step.plan)
+    if run.parent_id is not None:
+        raise _refusal("retry", step, f"it is a child run. Retry run {run.root_id}, which retries its children.")
+    _require("retry", step, RETRYABLE)
+    if run.is_undone:
+        raise _refusal("retry", step, "its steps are undone when it fails. Dispatch a new run.")
+    [(error,)] = session.query(f"SELECT error FROM {RUNS} WHERE id = :run", run=run.id)
+    raise _refusal("retry", step, f"no job could help. {error}")
 
 
-def _requeue(changes: Changes, step: LockedStep) -> None:
-    """Make the failed branches due. Those that never started need nothing: they are still next in line."""
-    if step.requeued:
-        changes.session.defer(_REQUEUE + "step_id = :step AND due_us IS NOT NULL", now=changes.now, step=step.id)
-    span = {"first": step.job_id(0), "stop": step.job_id(step.expanded)}
-    changes.session.defer(_REQUEUE + "id >= :first AND id < :stop AND cause IS NOT NULL", now=changes.now, **span)
-    step.status, step.failed, step.causes, step.error = StepStatus.RUNNING.value, 0, "", ""
-    step.finished_us = step.deadline_us = step.unimportable_us = step.not_before_us = None
-    step.retry_us = changes.now if step.requeued else None
-    step.served_us = changes.now
+def wake(session: Session, run_id: int) -> None:
+    with _operating(session, run_id) as (changes, step):
+        _require_waiting(changes, "wake", step, SLEEP, "it is not asleep.")
+        record(changes, waits.success(step, {}))
+        advance(changes)
+
+
+def decide(session: Session, run_id: int, decision: Decision, visit: int | None) -> None:
+    verb = "approve" if decision.approved else "reject"
+    with _operating(session, run_id) as (changes, step):
+        _require_waiting(changes, verb, step, APPROVAL, "it has no open approval.")
+        if step.deadline_us is not None and step.deadline_us <= changes.now:
+            raise _refusal(verb, step, "its approval has timed out.")
+        if visit is not None and visit != step.visit:
+            raise _refusal(verb, step, f"its open approval is that of visit {step.visit}, not {visit}.")
+        record(changes, waits.success(step, APPROVAL.output_of(step.plan, decision)))
+        advance(changes)
+
+
+def _require_waiting(changes: Changes, verb: str, step: LockedStep, kind: Waiting, otherwise: str) -> None:
+    if step.run.status in LIVE and step.status == StepStatus.RUNNING and step.plan.kind is kind:
+        park(changes, [step])  # No worker may have looked at it yet.
+        if step.running:
+            return
+    raise _refusal(verb, step, otherwise)

@@ -2,6 +2,7 @@
 
 A job whose dict is merged stores each entry that it changed, whole. In a loop that adds to a list, that is the whole
 list at every turn. So a run that has looped keeps such outputs, if they are large, only for its latest visits.
+A step that has an undo keeps them all, because the undo is given them.
 """
 
 from django_queuety import job_ids, kinds
@@ -16,7 +17,7 @@ _LARGE_BYTES = 1024
 # A step's number is never below its visit minus 1, so the index on numbers skips the older ones.
 _LARGE_STEPS = (
     f"SELECT id, kind, expanded FROM {STEPS} WHERE workflow_id = :run AND number >= :after"
-    f" AND visit > :after AND visit <= :last AND result_bytes > {_LARGE_BYTES}"
+    f" AND visit > :after AND visit <= :last AND result_bytes > {_LARGE_BYTES} AND undo_mark IS NULL"
 )
 
 

@@ -34,6 +34,7 @@ class Failure(NamedTuple):
     place: str = ""
     traceback: str = ""
     delay: float = 0.0  # Seconds, for DEFERRED.
+    late_output: str | None = None  # What a handler returned after its timeout, if an undo may want it.
 
 
 class Outcome(NamedTuple):
@@ -44,6 +45,18 @@ class Outcome(NamedTuple):
     payload: Any = None  # The stored output of a success, nothing for RETURNED, and otherwise a Failure.
     started_us: int | None = None  # None if the handler was never called, or nobody knows when.
     finished_us: int | None = None  # None stands for the moment at which it is recorded.
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether its handler may have been called. A worker hands a job back with no start only if it is sure."""
+        return self.end != End.UNIMPORTABLE and (self.end != End.RETURNED or self.started_us is not None)
+
+    @property
+    def output(self) -> str | None:
+        """What its handler returned, also if that was too late."""
+        if isinstance(self.payload, Failure):
+            return self.payload.late_output
+        return self.payload if isinstance(self.payload, str) else None
 
 
 class Branch(NamedTuple):
@@ -86,10 +99,9 @@ class Assignment(NamedTuple):
     argument: str
     step_names: str  # One on each line: the targets of `_next_step`.
 
-    @property
-    def key(self) -> str:
-        """The stem of its jobs' idempotency keys."""
-        return f"{self.run_uid}-{self.number}"
+    def key_of(self, number: int, index: int) -> str:
+        """The idempotency key of a job of this run, given its step's number."""
+        return f"{self.run_uid}-{number}-{index}"
 
     @property
     def identity(self) -> AssignmentKey:

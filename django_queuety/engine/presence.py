@@ -10,7 +10,7 @@ from django_queuety.engine.messages import End, Failure, LeaseKey, Reports, Step
 from django_queuety.engine.record import same_end
 from django_queuety.leases import Leases
 from django_queuety.models import Step
-from django_queuety.store.tables import STEPS, STEPS_WITH_RUNS, WORKERS
+from django_queuety.store.tables import INBOX, STEPS, STEPS_WITH_RUNS, WORKERS
 from django_queuety.units import to_us
 
 _BEAT = (
@@ -113,6 +113,8 @@ def has_work(session: Session, queues: Sequence[str]) -> bool:
         f"s.gate IS NOT NULL{ours}",
         f"s.wake_us IS NOT NULL AND s.waits_for = 'turn'{ours}",
     )
-    sql = "SELECT " + " OR ".join(f"EXISTS (SELECT 1 FROM {STEPS_WITH_RUNS} WHERE {where})" for where in lines)
+    sql = f"SELECT EXISTS (SELECT 1 FROM {INBOX}) OR " + " OR ".join(
+        f"EXISTS (SELECT 1 FROM {STEPS_WITH_RUNS} WHERE {where})" for where in lines
+    )
     [(found,)] = session.query(sql, queues=list(queues), skew=session.skew_us)
     return bool(found)

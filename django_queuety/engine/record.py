@@ -13,6 +13,8 @@ from django_queuety.store.rows import LockedStep
 from django_queuety.vocabulary import JobStatus
 
 _SUCCESS = ("id", "stored_output", "started_us", "finished_us")
+_PARKED_SUCCESS = ("id", "stored_output", "finished_us")
+_SUCCEEDED = {"status": JobStatus.SUCCEEDED.value, "error_type": "", "error_message": ""}
 
 # An outcome, with the indexes that its lease still holds.
 _Held = tuple[Outcome, set[int]]
@@ -25,7 +27,7 @@ def record(changes: Changes, reports: Reports) -> list[Setback]:
     for (step_id, token), outcomes in reports.items():
         if step := changes.steps.get(step_id):
             if step.stopping_leases:
-                step.stopping_leases.held(token).difference_update(outcome.index for outcome in outcomes)
+                _note_stops(step, step.stopping_leases.held(token), outcomes)
             held = step.live_leases.held(token)
             current = [outcome for outcome in outcomes if outcome.index in held]
             accepted[step] += [(outcome, held) for outcome in current]
@@ -34,26 +36,34 @@ def record(changes: Changes, reports: Reports) -> list[Setback]:
     return [setback for step, entries in accepted.items() for setback in _record_step(changes, step, entries, jobs)]
 
 
+def _note_stops(step: LockedStep, stopping: set[int], outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:
+        if outcome.index in stopping:
+            stopping.remove(outcome.index)
+            step.late[outcome.index] = outcome
+
+
 def _record_step(changes: Changes, step: LockedStep, entries: list[_Held], jobs: dict[int, JobRow]) -> list[Setback]:
     if step.plan.needed or step.winner_index is None:
         entries.sort(key=_finish_of)
     first, offset, enough = step.job_id(0), changes.clock_offset, step.plan.needed or step.total
     too_late = inf if step.deadline_us is None else step.deadline_us - offset
     successes: list[tuple[int, str, int | None, int | None]] = []  # Plain rows of _SUCCESS, since this loop is hot.
+    parked: list[tuple[int, str, int]] = []
     found = []
     for outcome, held in entries:
         index, end, output, started, finished = outcome
-        if step.succeeded == enough:
-            break
         if index not in held:  # It was reported twice.
             continue
-        if finished is not None and finished > too_late:
-            step.reported_late.add(index)  # `stop.expire` will fail it.
+        if step.succeeded == enough or (finished is not None and finished > too_late):
+            step.late[index] = outcome  # `stop` will end it, with the others that have lost the race or are overdue.
             continue
         held.remove(index)
         step.running -= 1
         if end == End.SUCCEEDED and started is not None and finished is not None:
             successes.append((first + index, output, started + offset, finished + offset))
+        elif end == End.SUCCEEDED:  # It was parked, and its row has its start already.
+            parked.append((first + index, output, changes.now if finished is None else finished + offset))
         elif (job := jobs[first + index]).status == JobStatus.SUCCEEDED:
             # An atomic handler committed, whatever became of its worker afterwards.
             output = job.stored_output or ""
@@ -65,8 +75,9 @@ def _record_step(changes: Changes, step: LockedStep, entries: list[_Held], jobs:
         step.result_bytes += len(output)
         step.outputs[index] = output
 
-    if successes:
-        changes.jobs.update(_SUCCESS, successes, status=JobStatus.SUCCEEDED.value, error_type="", error_message="")
+    if successes or parked:
+        changes.jobs.update(_SUCCESS, successes, **_SUCCEEDED)
+        changes.jobs.update(_PARKED_SUCCESS, parked, **_SUCCEEDED)
         if step.winner_index is None:
             step.winner_index = next(iter(step.outputs))
         setbacks.note_import(step)

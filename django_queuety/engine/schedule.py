@@ -6,7 +6,7 @@ from django_queuety.kinds import Role
 from django_queuety.store.changes import Changes
 from django_queuety.store.rows import LockedStep
 from django_queuety.units import to_us
-from django_queuety.vocabulary import WORK_READY, JobStatus, RunStatus, StepStatus, Wait
+from django_queuety.vocabulary import WORK_READY, Hold, JobStatus, RunStatus, StepStatus, Verb, Wait
 
 # Up to this width every branch has a row. In a wider step, a branch gets its row when it is claimed.
 NARROW = 500
@@ -45,16 +45,30 @@ def schedule(step: LockedStep, now: int) -> None:
     if step.status != StepStatus.RUNNING:
         need = _NOTHING
     elif hold := _hold(step):
-        need = _Need(waits_for=hold)
+        need = _Need(waits_for=hold, wake_us=step.served_us if hold is Wait.KEY else None)
     else:
         need = _need(step, now)
+    if step.is_parked and need.ready:  # Any worker can park its branches, whatever its queues and slots.
+        need = _Need(waits_for=_parked_for(step), wake_us=now)
     step.ready, step.wake_us = need.ready, need.wake_us
     step.waits_for = need.waits_for and need.waits_for.value
     if need.waits_for is not Wait.TURN:
         step.gate = None
-    if step.deadline_us is not None and step.is_unfinished:
+    # A deadline runs on through a pause. A wait that runs out meanwhile ends only once the run may go on.
+    if step.deadline_us is not None and step.is_unfinished and (step.may_start or not step.plan.kind.waits_for):
         step.ready = step.ready and step.deadline_us > now
         step.wake_us = step.deadline_us if step.wake_us is None else min(step.wake_us, step.deadline_us)
+
+
+def may_park(step: LockedStep, now: int) -> bool:
+    """Whether a parked step has branches to start now."""
+    if step.status != StepStatus.RUNNING or _hold(step) or not _need(step, now).ready:
+        return False
+    return step.deadline_us is None or step.deadline_us > now
+
+
+def _parked_for(step: LockedStep) -> Wait | None:
+    return Wait.CHILDREN if step.plan.has_children else step.plan.kind.waits_for
 
 
 def _hold(step: LockedStep) -> Wait | None:
@@ -63,6 +77,8 @@ def _hold(step: LockedStep) -> Wait | None:
         return None
     if step.run.status != RunStatus.RUNNING:
         return Wait.PAUSED
+    if step.run.hold == Hold.KEY:
+        return Wait.KEY
     return Wait.CLEANUP if step.run.cleanup else None
 
 
@@ -74,8 +90,8 @@ def _need(step: LockedStep, now: int) -> _Need:
     if step.verdict() is not None:  # It needs no job, only a worker to judge it.
         return _Need(waits_for=Wait.DELAY, wake_us=earliest) if is_delayed else _Need(wake_us=now)
     due = now if step.next_index < step.total else step.retry_us
-    if due is None:
-        return _NOTHING
+    if due is None or (step.is_parked and room(step) <= 0):
+        return _Need(waits_for=_parked_for(step)) if step.is_parked else _NOTHING
     if room(step) <= 0:
         return _Need(waits_for=Wait.CONCURRENCY) if step.plan.options.concurrency else _NOTHING
     if due > earliest:
@@ -94,7 +110,18 @@ def finish(changes: Changes) -> None:
         schedule(step, changes.now)
         if (step.ready and not step.was_ready) or step.wake_us == changes.now:
             changes.hints.add(WORK_READY)
+        if step.is_parked and step.running and step.may_start != step.could_start:
+            _pass_hold_on(changes, step)
         fill_narrow(changes, step)
+
+
+def _pass_hold_on(changes: Changes, step: LockedStep) -> None:
+    if step.plan.has_children:
+        changes.outbox.post_to_children(
+            step, step.live_leases.all_held(), Verb.RELEASE if step.may_start else Verb.HOLD
+        )
+    elif step.may_start:
+        changes.outbox.post(step.run.id, Verb.LOOK)  # Its event may have come while it was held.
 
 
 def fill_narrow(changes: Changes, step: LockedStep) -> None:

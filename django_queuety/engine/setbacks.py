@@ -54,6 +54,8 @@ def note_import(step: LockedStep) -> None:
 
 def apply(changes: Changes, step: LockedStep, job: JobRow, outcome: Outcome) -> list[Setback]:
     """Requeue or fail one job. Returns its setback, if it is worth a line in the log."""
+    if step.plan.undo and outcome.may_have_run and not step.atomic:
+        job = job._replace(has_run=True, stored_output=outcome.output or job.stored_output)
     if outcome.end == End.RETURNED:
         _requeue(changes, step, job, 0)
         return []

@@ -14,9 +14,11 @@ from django_queuety.engine.steps import new_visit
 from django_queuety.models import Workflow
 from django_queuety.store.changes import Changes
 from django_queuety.store.contents import Contents
-from django_queuety.store.rows import LockedRun, new_revision
+from django_queuety.store.rows import LockedRun, LockedStep, new_revision
 from django_queuety.store.tables import RUNS
-from django_queuety.vocabulary import LIVE, WORK_READY, RunStatus
+from django_queuety.vocabulary import LIVE, WORK_READY, Hold, Question, RunStatus
+
+_FEW_CHILDREN = 20  # The children of a wider step stand in `BULK_LINES`.
 
 
 class NewRun(NamedTuple):
@@ -26,6 +28,15 @@ class NewRun(NamedTuple):
     idempotency_key: str | None = None
     unique_key: str | None = None
     delay_us: int = 0
+    parent: "Parent | None" = None
+
+
+class Parent(NamedTuple):
+    """The branch that a new child run is."""
+
+    step: LockedStep
+    index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody needs.
+    token: int
 
 
 def start(changes: Changes, new: NewRun) -> LockedRun:
@@ -36,6 +47,10 @@ def start(changes: Changes, new: NewRun) -> LockedRun:
     run.created_at, run.finished_at, run.error = timezone.now(), None, ""
     run.definition, run.stored_state = new.definition, codec.join_state(new.state)
     run.contents = Contents(new.definition, new.state)
+    if new.parent:
+        _link(run, new.parent)
+    if new.unique_key and run.contents.plan.has_undo:
+        run.hold = Hold.KEY.value  # A worker first looks for an earlier run with the key that is being undone.
 
     step = new_visit(run, 0, changes.now + new.delay_us)
     step.not_before_us = step.started_us if new.delay_us else None
@@ -43,6 +58,14 @@ def start(changes: Changes, new: NewRun) -> LockedRun:
     changes.add_run(step)
     changes.hints.add(WORK_READY)
     return run
+
+
+def _link(run: LockedRun, parent: Parent) -> None:
+    above = parent.step.run
+    run.parent_id, run.root_id = above.id, above.root_id or above.id
+    run.parent_job_id = run.asking_job_id = parent.step.job_id(parent.index)
+    run.question, run.asking_token = Question.RESULT.value, parent.token
+    run.is_bulk = above.is_bulk or parent.step.total > _FEW_CHILDREN
 
 
 def dispatch(session: Session, new: NewRun) -> Workflow:

@@ -2,14 +2,16 @@
 
 from django_queuety import plans
 from django_queuety.definition.plan import StepPlan
+from django_queuety.kinds import child
 from django_queuety.kinds.base import CannotOpen
 from django_queuety.kinds.on_failure import ON_FAILURE
 from django_queuety.kinds.signal import DELIVERY, SIGNAL
+from django_queuety.kinds.undo import Target
 from django_queuety.models import Workflow
 from django_queuety.signals import DurableSignal
 from django_queuety.store.changes import Changes
 from django_queuety.store.rows import LockedRun, LockedStep
-from django_queuety.vocabulary import Cleanup, StepStatus
+from django_queuety.vocabulary import BULK_LINES, Cleanup, StepStatus, UndoMark
 
 
 def new_visit(run: LockedRun, position: int, now: int) -> LockedStep:
@@ -26,7 +28,9 @@ def new_sequel(visit: LockedStep, plan: StepPlan, now: int) -> LockedStep:
 def _new_current_step(run: LockedRun, plan: StepPlan, position: int, now: int) -> LockedStep:
     run.current_number = run.step_count
     step = _new_step(run, plan, position, now)
+    step.undo_mark = UndoMark.OWED.value if plan.undo else None
     try:
+        child.check_inputs(plan, run.contents.state)
         step.total = plan.kind.count_branches(plan, run.contents.state)
     except CannotOpen as reason:
         step.error = str(reason)
@@ -42,6 +46,15 @@ def add_cleanup(changes: Changes, failed: LockedStep) -> None:
         step.total, step.argument = 1, failed.argument
         run.cleanup = Cleanup.RUNNING.value
         changes.add_step(step)
+
+
+def add_undo(changes: Changes, visit: LockedStep, indexes: list[int]) -> None:
+    """Start undoing these branches of a visit."""
+    assert visit.plan.undo is not None
+    step = _new_step(visit.run, visit.plan.undo, visit.position, changes.now)
+    step.visit, step.total, step.argument = visit.visit, len(indexes), Target.of(visit, indexes).dump()
+    step.undo_mark = UndoMark.ACTIVE.value
+    changes.add_step(step)
 
 
 def add_signal(changes: Changes, about: LockedStep, signal: DurableSignal, **details: object) -> None:
@@ -74,5 +87,6 @@ def _new_step(run: LockedRun, plan: StepPlan, position: int, now: int) -> Locked
 
 def place(step: LockedStep, plan: StepPlan) -> None:
     """Copy what a retry may change."""
-    step.pool, step.queue, step.priority = plan.pool, plan.options.queue, plan.options.priority
+    step.pool = BULK_LINES.get(plan.pool, plan.pool) if step.run.is_bulk else plan.pool
+    step.queue, step.priority = plan.options.queue, plan.options.priority
     step.atomic = step.atomic or plan.atomic

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from django_queuety.db import Session
 from django_queuety.db.table import Row
 from django_queuety.store.rows import LOCKED_COLUMNS
-from django_queuety.store.tables import RATES, STEPS, STEPS_WITH_RUNS
-from django_queuety.vocabulary import Pool
+from django_queuety.store.tables import INBOX, RATES, STEPS, STEPS_WITH_RUNS
+from django_queuety.vocabulary import BULK_LINES, Pool
 
 # Besides a pool's name, a step's source can be one of these.
 _NAMED, _DUE = "named", "due"
@@ -28,6 +29,7 @@ class Wanted:
     queues: Sequence[str] = ()  # Empty means all.
     shunned: Collection[str] = ()  # Handlers whose steps are not taken as ready.
     avoided: Collection[int] = ()  # Steps that are taken only if they are named.
+    bulk: bool = False  # Whether to take from the pools' bulk lines too. Most of the time they are empty.
 
 
 class Survey(NamedTuple):
@@ -38,6 +40,8 @@ class Survey(NamedTuple):
     full_pools: bool  # Some pool has more ready steps than were wanted, or just as many.
     firsts: list[int]  # The first step of each line, whether or not it could be locked.
     is_gate_due: bool
+    has_mail: bool
+    has_bulk: bool
     next_wake_us: int | None  # When a step or a gate next falls due.
 
 
@@ -49,6 +53,7 @@ class _Shape(NamedTuple):
     queue_count: int
     shuns: bool
     avoids: bool
+    bulk: bool
 
 
 class _Line(NamedTuple):
@@ -58,7 +63,9 @@ class _Line(NamedTuple):
 
 
 def survey(session: Session, wanted: Wanted) -> Survey:
-    shape = _Shape(wanted.due, tuple(wanted.pools), len(wanted.queues), bool(wanted.shunned), bool(wanted.avoided))
+    shape = _Shape(
+        wanted.due, tuple(wanted.pools), len(wanted.queues), bool(wanted.shunned), bool(wanted.avoided), wanted.bulk
+    )
     params: dict[str, Any] = {
         "skew": session.skew_us,
         "named": list(wanted.named),
@@ -68,7 +75,7 @@ def survey(session: Session, wanted: Wanted) -> Survey:
         **{f"most_{pool}": most for pool, most in wanted.pools.items()},
     }
     locked = session.ask(_lock_sql(shape), **params)
-    [(now, step_wake, gate_wake, due_gate, *firsts)] = session.query(_outlook_sql(shape), **params)
+    [(now, step_wake, gate_wake, due_gate, mail, bulk, *firsts)] = session.query(_outlook_sql(shape), **params)
     rows, counts = [], Counter[str]()
     for source, *row in locked.rows:
         rows.append(tuple(row))
@@ -78,9 +85,11 @@ def survey(session: Session, wanted: Wanted) -> Survey:
         rows=rows,
         has_due=counts[_DUE] > 0,
         has_more_due=counts[_DUE] >= _MOST_DUE,
-        full_pools=any(counts[pool] >= most for pool, most in wanted.pools.items()),
+        full_pools=any(counts[name] >= most for pool, most in wanted.pools.items() for name in _names(pool, shape)),
         firsts=[first for first in firsts if first is not None],
         is_gate_due=wanted.due and due_gate is not None,
+        has_mail=mail is not None,
+        has_bulk=bulk is not None,
         next_wake_us=min((wake for wake in (step_wake, gate_wake) if wake is not None), default=None),
     )
 
@@ -93,10 +102,15 @@ def _lines(shape: _Shape) -> list[_Line]:
     for pool in shape.pools:
         # Every worker delivers signals, whatever its queues.
         queues = [f" AND s.queue = :queue_{number}" for number in range(shape.queue_count) if pool != Pool.SIGNAL]
-        for queue in queues or [""]:
-            where = f"s.ready IS TRUE AND s.pool = '{pool}'{queue}{allowed} ORDER BY s.priority DESC, s.served_us"
-            lines.append(_Line(pool, where, f":most_{pool}"))
+        for name, queue in product(_names(pool, shape), queues or [""]):
+            where = f"s.ready IS TRUE AND s.pool = '{name}'{queue}{allowed} ORDER BY s.priority DESC, s.served_us"
+            lines.append(_Line(name, where, f":most_{pool}"))
     return lines
+
+
+def _names(pool: str, shape: _Shape) -> list[str]:
+    """The values of `Step.pool` that are served from this pool."""
+    return [pool, BULK_LINES[pool]] if shape.bulk and pool in BULK_LINES else [pool]
 
 
 @lru_cache(maxsize=64)
@@ -115,12 +129,14 @@ def _lock_sql(shape: _Shape) -> str:
 
 @lru_cache(maxsize=64)
 def _outlook_sql(shape: _Shape) -> str:
-    """One row: the clock, the next step's and the next gate's time, a gate that is due, and the first of each line."""
+    """One row, in the order in which `survey` unpacks it."""
     parts = [
         "NOW_US",
         f"(SELECT wake_us FROM {STEPS} WHERE wake_us > {_NOW} ORDER BY wake_us LIMIT 1)",
         f"(SELECT line_us FROM {RATES} WHERE line_us > 0 AND line_us > {_NOW} ORDER BY line_us LIMIT 1)",
         f"(SELECT line_us FROM {RATES} WHERE line_us > 0 AND line_us <= {_NOW} ORDER BY line_us LIMIT 1)",
+        f"(SELECT id FROM {INBOX} ORDER BY id LIMIT 1)",
+        f"(SELECT priority FROM {STEPS} WHERE ready IS TRUE AND pool IN {tuple(BULK_LINES.values())} LIMIT 1)",
         *(f"(SELECT s.id FROM {STEPS_WITH_RUNS} WHERE {line.where} LIMIT 1)" for line in _lines(shape)),
     ]
     return f"SELECT {', '.join(parts)}"

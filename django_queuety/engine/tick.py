@@ -6,19 +6,23 @@ Its number of statements does not depend on how many runs or jobs it handles.
 from django.db import Error
 
 from django_queuety.db import Session
+from django_queuety.engine import inbox, orders
 from django_queuety.engine.advance import advance
 from django_queuety.engine.agenda import Agenda, StepFault, Tick
-from django_queuety.engine.claim import Demand, claim
+from django_queuety.engine.claim import Claimant, Demand
 from django_queuety.engine.faults import Faults
 from django_queuety.engine.gates import Gates
 from django_queuety.engine.messages import Reports, StepView
 from django_queuety.engine.record import record
 from django_queuety.engine.schedule import finish
+from django_queuety.engine.stop import keep_late_outcomes
 from django_queuety.engine.survey import Survey, Wanted, survey
 from django_queuety.engine.suspects import Suspects
 from django_queuety.store.cache import ContentsCache
 from django_queuety.store.changes import Changes
 from django_queuety.store.tables import STEPS, STEPS_WITH_RUNS
+
+_MAIL_RETRY_US = 20_000
 
 _WAIT = f"SELECT 1 FROM {STEPS_WITH_RUNS} WHERE s.id = :step FOR NO KEY UPDATE OF w, s"
 _EXISTING = f"SELECT s.id FROM {STEPS_WITH_RUNS} WHERE s.id IN :ids"
@@ -32,6 +36,8 @@ class Engine:
         self.cache = ContentsCache()
         self.faults = Faults()
         self.suspects = Suspects()
+        self._claimant = Claimant(demand)
+        self._expects_bulk = False
 
     def tick(self, reports: Reports, wait_for: int | None = None) -> Tick:
         """One transaction. It raises only for a database error that would stop any other transaction too."""
@@ -42,7 +48,7 @@ class Engine:
         if session.single_writer and not wanted.named:
             # Look before taking the only write lock, so that an idle worker never holds it.
             found = survey(session, wanted)
-            if not found.rows and not found.is_gate_due:
+            if not (found.rows or found.is_gate_due or found.has_mail or found.has_bulk > wanted.bulk):
                 return Tick(wake_in_us=_time_until(found.next_wake_us, found.now_us + session.skew_us))
         suspects, changes = self.suspects.without(agenda.reports), None
         try:
@@ -66,7 +72,9 @@ class Engine:
         if agenda.only is not None:
             return Wanted(agenda.only, due=False, pools={})
         demand, reported = self.demand, {key.step_id for key in agenda.reports}
-        return Wanted(reported, True, demand.step_limits(), demand.queues, demand.shunned(), agenda.avoided)
+        return Wanted(
+            reported, True, demand.step_limits(), demand.queues, demand.shunned(), agenda.avoided, self._expects_bulk
+        )
 
     def _work(self, changes: Changes, agenda: Agenda, found: Survey, suspects: Suspects) -> Tick:
         for step in changes.take(found.rows):
@@ -74,20 +82,33 @@ class Engine:
             if agenda.only is not None and not agenda.record_only:
                 step.gate = step.not_before_us = None  # The fault may lie in its claim, so it goes to its gate again.
         tick, gates = self._missed(changes, agenda, found), Gates(changes)
+        entries = (
+            inbox.collect(changes, agenda.avoided, agenda.only) if found.has_mail and not agenda.record_only else []
+        )
         tick.setbacks = record(changes, agenda.reports)
         if not agenda.record_only:
+            tick.setbacks += inbox.act_on(changes, entries) if entries else []
             tick.setbacks += advance(changes)
+            orders.answer(changes)
             if found.is_gate_due:
                 gates.call_lines(agenda.avoided)
-            tick.leases = claim(changes, self.demand, gates, suspects)
+            tick.leases = self._claimant.claim(changes, gates, suspects)
+        else:
+            keep_late_outcomes(changes, list(changes.steps.values()))
         finish(changes)
         changes.write()
         gate_wake = gates.write()
 
         steps = changes.steps.values()
-        tick.again = changes.again or _has_left_work(changes, found, tick)
+        has_missed_bulk = found.has_bulk and not self._expects_bulk
+        self._expects_bulk = found.has_bulk or changes.children_started > 0
+        tick.again = changes.again or bool(entries) or has_missed_bulk or _has_left_work(changes, found, tick)
+        # Whoever has the runs that the mail is for may not know of it.
+        mail_wake = changes.now + _MAIL_RETRY_US if found.has_mail and not entries else None
         wakes = [
-            wake for wake in (found.next_wake_us, gate_wake, *(step.wake_us for step in steps)) if wake is not None
+            wake
+            for wake in (found.next_wake_us, gate_wake, mail_wake, *(step.wake_us for step in steps))
+            if wake is not None
         ]
         tick.wake_in_us = _time_until(min(wakes, default=None), changes.now)
         tick.views = {step.id: StepView.of(step, step.live_leases) for step in steps}

@@ -17,11 +17,12 @@ from django_queuety.definition.handlers import Signature
 from django_queuety.definition.options import STEP_OPTIONS
 from django_queuety.definition.plan import NEXT_STEP, Plan, StepPlan
 from django_queuety.signals import DurableSignal
-from django_queuety.vocabulary import Pool
+from django_queuety.vocabulary import Pool, Wait
 
 if TYPE_CHECKING:
     from django_stubs_ext import StrOrPromise
 
+    from django_queuety.engine.messages import Assignment
     from django_queuety.models import Step
     from django_queuety.runner.work import Work
     from django_queuety.store.rows import LockedStep
@@ -61,6 +62,7 @@ class Settlement:
     update: Entries = field(default_factory=dict)  # To merge into the state.
     next_step: str | None = None  # The name of a step to jump to. Without one, the run goes on in order.
     signal: DurableSignal | None = None  # To send, with the step as its argument `step`.
+    cancels: bool = False  # The run is cancelled, once the update has been merged.
 
 
 class Kind:
@@ -77,6 +79,9 @@ class Kind:
     pool: Pool | None = None  # Without one, it depends on whether the handlers are async.
     # It is the app's own bookkeeping. It needs neither the state nor the definition, and a run's page leaves it out.
     is_internal = False
+    waits_for: Wait | None = None  # If set, its branch is parked, and takes no slot: see `waiting.Waiting`.
+    jump_settings: tuple[str, ...] = ()  # Those of its settings that hold the name of a step, or None.
+    reads_rows = False  # `arguments` makes a query, so it is never called on an event loop.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A plan travels to a child process with the name of its kind."""
@@ -101,6 +106,14 @@ class Kind:
     def arguments(self, work: "Work", index: int, item: str) -> tuple[Any, ...]:
         """What one branch's handler is called with, in the order of `signature`."""
         return (work.shared_state if self.fans_out else work.own_state(),)
+
+    def shown_index(self, index: int, item: str) -> int:
+        """For `current_job.index`."""
+        return index
+
+    def undoes_key(self, assignment: "Assignment", item: str) -> str | None:
+        """For `current_job.undoes_key`."""
+        return None
 
     # Settling.
 

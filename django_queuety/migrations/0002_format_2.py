@@ -6,6 +6,7 @@ A worker of format 1 may still be running. Afterwards it can neither tick nor se
 
 import json
 import time
+from typing import Any
 
 from django.apps.registry import Apps
 from django.db import OperationalError, migrations, models, transaction
@@ -130,7 +131,112 @@ def remove_cascade(apps: Apps, editor: BaseDatabaseSchemaEditor) -> None:
     cascade.remove(editor.connection)
 
 
+def run_key(related_name: str, **options: Any) -> Any:
+    return models.ForeignKey(
+        "django_queuety.workflow", models.DO_NOTHING, related_name=related_name, db_constraint=False, **options
+    )
+
+
+def where_set(name: str, *fields: str, column: str) -> models.Index:
+    return models.Index(fields=list(fields), condition=models.Q((f"{column}__isnull", False)), name=name)
+
+
 HINTS = {"model_name": "workflow"}
+UNDO_STATUSES = [("running", "running"), ("done", "done"), ("failed", "failed")]
+
+TREES_AND_UNDO = [
+    migrations.AddField("job", "has_run", models.BooleanField(null=True)),
+    migrations.AddField("step", "undo_mark", models.CharField(max_length=16, null=True)),
+    migrations.AddField("step", "undo_index", models.IntegerField(null=True)),
+    migrations.AddField("workflow", "parent", run_key("children", null=True, blank=True, db_index=False)),
+    migrations.AddField("workflow", "root_id", models.BigIntegerField(null=True)),
+    migrations.AddField("workflow", "parent_job_id", models.BigIntegerField(null=True)),
+    migrations.AddField("workflow", "is_bulk", models.BooleanField(null=True)),
+    migrations.AddField("workflow", "hold", models.CharField(max_length=16, null=True)),
+    migrations.AddField("workflow", "question", models.CharField(max_length=16, null=True)),
+    migrations.AddField("workflow", "asking_job_id", models.BigIntegerField(null=True)),
+    migrations.AddField("workflow", "asking_token", models.BigIntegerField(null=True)),
+    migrations.AddField(
+        "workflow", "undo_status", models.CharField("undo", max_length=16, choices=UNDO_STATUSES, null=True, blank=True)
+    ),
+    migrations.AddField("workflow", "undo_number", models.IntegerField(null=True)),
+    migrations.AddIndex("step", where_set("queuety_step_undo", "workflow", "undo_mark", "number", column="undo_mark")),
+    migrations.AddIndex(
+        "step",
+        models.Index(
+            fields=["id"], condition=models.Q(kind="approval", status="running"), name="queuety_step_approval"
+        ),
+    ),
+    migrations.AddIndex("workflow", where_set("queuety_run_parent", "parent", "id", column="parent")),
+    migrations.AddIndex("workflow", where_set("queuety_run_root", "root_id", "id", column="root_id")),
+    migrations.AddIndex(
+        "workflow", where_set("queuety_run_undo", "undo_status", "name", "unique_key", column="undo_status")
+    ),
+    migrations.AddConstraint(
+        "workflow",
+        models.UniqueConstraint(
+            fields=("parent_job_id",), condition=models.Q(parent_job_id__isnull=False), name="queuety_run_parent_job"
+        ),
+    ),
+    migrations.AlterModelOptions(
+        "workflow",
+        {
+            "base_manager_name": "objects",
+            "default_permissions": ("view", "delete"),
+            "permissions": [
+                ("operate_workflow", "Can retry, cancel, pause and resume workflow runs"),
+                ("approve_workflow", "Can approve and reject workflow runs"),
+                ("view_workflow_data", "Can view state, items, outputs and errors of workflow runs"),
+            ],
+            "verbose_name": "workflow run",
+            "verbose_name_plural": "workflow runs",
+        },
+    ),
+]
+
+INBOX_AND_EVENTS = [
+    migrations.CreateModel(
+        "InboxEntry",
+        [
+            ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+            ("workflow", run_key("+")),
+            ("verb", models.CharField(max_length=16)),
+            ("job_id", models.BigIntegerField(null=True)),
+            ("token", models.BigIntegerField(null=True)),
+            ("size", models.BigIntegerField()),
+            ("sent_us", models.BigIntegerField()),
+            ("body", models.TextField(blank=True)),
+        ],
+        options={"base_manager_name": "objects", "default_permissions": ()},
+    ),
+    migrations.CreateModel(
+        "Event",
+        [
+            ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+            ("workflow", run_key("events")),
+            ("name", models.CharField("name", max_length=255)),
+            ("idempotency_key", models.CharField("idempotency key", max_length=255, null=True, blank=True)),
+            ("sent_us", models.BigIntegerField()),
+            ("read_by", models.BigIntegerField(null=True)),
+            ("stored_payload", models.TextField(blank=True)),
+        ],
+        options={"base_manager_name": "objects", "default_permissions": (), "ordering": ("id",)},
+    ),
+    migrations.AddIndex(
+        "event",
+        models.Index(
+            fields=["workflow", "name", "id"], condition=models.Q(read_by__isnull=True), name="queuety_event_unread"
+        ),
+    ),
+    migrations.AddConstraint(
+        "event",
+        models.UniqueConstraint(
+            fields=("workflow", "idempotency_key"),
+            condition=models.Q(idempotency_key__isnull=False),
+            name="queuety_event_key",
+        ),
+    ),
+]
 
 
 class Migration(migrations.Migration):
@@ -142,18 +248,7 @@ class Migration(migrations.Migration):
             database_operations=[migrations.RunPython(widen_tokens, migrations.RunPython.noop, hints=HINTS)],
             state_operations=[
                 migrations.AlterField("job", "token", models.BigIntegerField(null=True)),
-                migrations.AlterField(
-                    "step",
-                    "workflow",
-                    models.ForeignKey(
-                        "django_queuety.workflow",
-                        models.DO_NOTHING,
-                        related_name="steps",
-                        db_constraint=False,
-                        db_index=False,
-                        verbose_name="run",
-                    ),
-                ),
+                migrations.AlterField("step", "workflow", run_key("steps", db_index=False, verbose_name="run")),
             ],
         ),
         migrations.AddField("job", "suspicion", models.IntegerField(null=True)),
@@ -167,14 +262,7 @@ class Migration(migrations.Migration):
         migrations.AlterField(
             "step", "kind", models.CharField(choices=django_queuety.kinds.choices, max_length=16, verbose_name="kind")
         ),
-        migrations.AddIndex(
-            "step",
-            models.Index(
-                condition=models.Q(("gate__isnull", False)),
-                fields=["gate", "-priority", "served_us"],
-                name="queuety_step_gate",
-            ),
-        ),
+        migrations.AddIndex("step", where_set("queuety_step_gate", "gate", "-priority", "served_us", column="gate")),
         migrations.AddField("ratelimit", "interval_us", models.BigIntegerField(db_default=0)),
         migrations.AddIndex(
             "ratelimit",
@@ -200,6 +288,8 @@ class Migration(migrations.Migration):
             options={"base_manager_name": "dumped", "default_permissions": ()},
             managers=[("dumped", models.Manager())],
         ),
+        *TREES_AND_UNDO,
+        *INBOX_AND_EVENTS,
         migrations.RunPython(fill_new_columns, migrations.RunPython.noop, hints=HINTS),
         migrations.RunPython(install_cascade, remove_cascade, hints=HINTS),
     ]

@@ -14,6 +14,8 @@ from django_queuety.vocabulary import JobStatus
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
 
+    from django_queuety.models.workflow import Workflow
+
 
 class _UnprunedManager(WriteAliasManager[M]):
     """Leaves out the rows of pruned runs that have yet to be swept away, so that no reader and no dump meets them."""
@@ -38,6 +40,7 @@ class Job(Timed):
     interruptions = models.IntegerField(db_default=0)  # Times that it lost its connection or a lock.
     abandonments = models.IntegerField(db_default=0)  # Times that its whole worker went silent.
     suspicion = models.IntegerField(null=True)  # How many of those workers never came back. Null is none.
+    has_run = models.BooleanField(null=True)  # An attempt without success may have called its handler.
     cause = models.BigIntegerField(null=True)  # Set only while failed: a hash of the error's type and place.
     error_type = ExactTextField(_("error type"), db_default="")
     error_message = ExactTextField(_("error message"), db_default="")
@@ -67,6 +70,13 @@ class Job(Timed):
     @property
     def item(self) -> Any:
         return codec.decode(self.stored_item)
+
+    @property
+    def child(self) -> "Workflow | None":
+        """The run that this branch is, in a step of child runs."""
+        from django_queuety.models.workflow import Workflow  # It reads jobs, so it imports this module.
+
+        return Workflow.objects.filter(parent_job_id=self.pk).first()
 
     @property
     def output(self) -> Any:

@@ -11,6 +11,7 @@ from django.utils.asyncio import async_unsafe
 from django_queuety import codec, db, job_ids, kinds
 from django_queuety.codec import Entries, aggregates
 from django_queuety.codec.aggregates import BranchResult
+from django_queuety.codec.reading import READERS
 from django_queuety.exceptions import QueuetyError
 from django_queuety.models.job import Job
 from django_queuety.models.step import Step
@@ -97,17 +98,18 @@ def _build(step: Step) -> dict[str, Any]:
     return aggregate
 
 
-def decode(value: str) -> Any:
-    """A state entry's value."""
-    if not aggregates.is_reference(value):
-        return codec.decode(value)
-    for step in Step.every.filter(pk=aggregates.referenced_step(value)).order_by():
+def _read_reference(step_id: int) -> dict[str, Any]:
+    for step in Step.every.filter(pk=step_id).order_by():
         return _build(step)
     raise QueuetyError("The run was deleted, and its results with it.")
 
 
+# The codec has no database. A reference may be a state's entry, or part of what a child run gives back.
+READERS["aggregate"] = _read_reference
+
+
 def decode_state(entries: Entries) -> dict[Any, Any]:
-    return {codec.decode(key): decode(value) for key, value in entries.items()}
+    return {codec.decode(key): codec.decode(value) for key, value in entries.items()}
 
 
 def aggregate_so_far(run_id: int, number: int) -> dict[str, Any]:

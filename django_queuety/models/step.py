@@ -9,7 +9,7 @@ from django_queuety import job_ids, kinds
 from django_queuety.db.table import MomentField
 from django_queuety.models.base import Timed, WriteAliasManager
 from django_queuety.models.fields import ExactCharField, ExactTextField
-from django_queuety.vocabulary import HELD, StepStatus
+from django_queuety.vocabulary import HELD, PARKED, StepStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
@@ -48,7 +48,7 @@ class Step(Timed):
     """A group of jobs that is scheduled and judged as one.
 
     `Step.objects` and `run.steps` hold one row for each visit of a declared step.
-    `Step.every` adds the rows of reducers, `on_failure` handlers and signal deliveries.
+    `Step.every` adds the rows of reducers, undos, `on_failure` handlers and signal deliveries.
     """
 
     # No foreign key is a database constraint: its check would lock the parent for every row written.
@@ -74,7 +74,7 @@ class Step(Timed):
     total = models.IntegerField(_("total"))
     succeeded = models.IntegerField(_("succeeded"))
     failed = models.IntegerField(_("failed"))
-    running = models.IntegerField(_("running"))  # Claimed by a worker.
+    running = models.IntegerField(_("running"))  # Claimed by a worker, or parked.
     winner_index = models.IntegerField(null=True)
     result_bytes = models.BigIntegerField()
     committed = models.IntegerField()  # Atomic branches of a race that have committed as winners.
@@ -98,9 +98,11 @@ class Step(Timed):
     waits_for = ExactCharField(max_length=16, null=True)  # A `Wait`.
     gate = ExactTextField(null=True)  # The key of the gate in whose line it waits.
     state_bytes = models.BigIntegerField(null=True)  # The size of the state that its jobs get. Null counts as small.
+    undo_mark = ExactCharField(max_length=16, null=True)  # An `UndoMark`.
+    undo_index = models.IntegerField(null=True)  # Branches before this have been given undo jobs, where they need any.
 
     leases = ExactTextField()  # Which worker holds which branches: see `django_queuety.leases`.
-    # Leases too: of branches that a deadline has failed, and whose handlers have yet to stop.
+    # Leases too: of branches that have been ended from outside, and whose handlers have yet to stop.
     stopping = ExactTextField(null=True)
     causes = ExactTextField()  # JSON: the number of failed jobs for each `Job.cause`.
     error = ExactTextField(_("error"), blank=True)  # Why it failed, cannot start or cannot import its handler.
@@ -131,6 +133,12 @@ class Step(Timed):
             models.Index(
                 fields=["gate", "-priority", "served_us"], condition=Q(gate__isnull=False), name="queuety_step_gate"
             ),
+            models.Index(
+                fields=["workflow", "undo_mark", "number"],
+                condition=Q(undo_mark__isnull=False),
+                name="queuety_step_undo",
+            ),
+            models.Index(fields=["id"], condition=Q(kind="approval", status="running"), name="queuety_step_approval"),
         ]
 
     def __str__(self) -> str:
@@ -150,6 +158,11 @@ class Step(Timed):
         if self.status in (StepStatus.SUCCEEDED, StepStatus.CANCELLED):
             return 0
         return self.total - self.succeeded - self.failed - self.running
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether its branches wait for something other than a worker."""
+        return self.pool == PARKED
 
     @property
     def may_start(self) -> bool:

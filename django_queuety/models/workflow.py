@@ -12,7 +12,7 @@ from django_queuety.models import results, waiting
 from django_queuety.models.base import WriteAliasManager
 from django_queuety.models.fields import ExactCharField, ExactDateTimeField, ExactTextField
 from django_queuety.models.step import Step
-from django_queuety.vocabulary import LIVE, RunStatus
+from django_queuety.vocabulary import LIVE, RunStatus, UndoStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
@@ -34,7 +34,25 @@ class Workflow(models.Model):
     step_count = models.IntegerField()  # Step rows of every kind.
     visits = models.IntegerField()
     cleanup = ExactCharField(max_length=16, blank=True)  # A `Cleanup`.
-    revision = models.BigIntegerField()  # Drawn at random whenever one of the next two changes.
+    revision = models.BigIntegerField()  # Drawn at random whenever the definition or the state changes.
+
+    # A child run has these. A foreign key of the database would lock the parent for every child.
+    parent = models.ForeignKey(
+        "self", models.DO_NOTHING, null=True, blank=True, related_name="children", db_constraint=False, db_index=False
+    )
+    root_id = models.BigIntegerField(null=True)  # The run at the top of its tree.
+    parent_job_id = models.BigIntegerField(null=True)  # The branch that it is the current child of.
+    is_bulk = models.BooleanField(null=True)  # It stands in `BULK_LINES`.
+    hold = ExactCharField(max_length=16, null=True)  # A `Hold`.
+    # The answer that it owes its parent: a `Question`, and the branch and the lease that asked.
+    question = ExactCharField(max_length=16, null=True)
+    asking_job_id = models.BigIntegerField(null=True)
+    asking_token = models.BigIntegerField(null=True)
+
+    undo_status = ExactCharField(_("undo"), max_length=16, choices=UndoStatus.choices, null=True, blank=True)
+    # It is set once the run is being undone as a whole. Steps with a higher number have been undone.
+    undo_number = models.IntegerField(null=True)
+
     # The large columns come last, so that SQLite reads the others without walking through them.
     definition = ExactTextField()
     stored_state = ExactTextField()
@@ -44,6 +62,7 @@ class Workflow(models.Model):
     if TYPE_CHECKING:  # For type checkers that have no Django plugin.
         id: int
         steps: "RelatedManager[Step]"
+        children: "RelatedManager[Workflow]"
 
     class Meta:
         verbose_name = _("workflow run")
@@ -52,6 +71,7 @@ class Workflow(models.Model):
         default_permissions = ("view", "delete")
         permissions = [
             ("operate_workflow", "Can retry, cancel, pause and resume workflow runs"),
+            ("approve_workflow", "Can approve and reject workflow runs"),
             ("view_workflow_data", "Can view state, items, outputs and errors of workflow runs"),
         ]
         constraints = [
@@ -65,10 +85,20 @@ class Workflow(models.Model):
                 condition=Q(unique_key__isnull=False, status__in=LIVE),
                 name="queuety_run_unique_key",
             ),
+            models.UniqueConstraint(
+                fields=["parent_job_id"], condition=Q(parent_job_id__isnull=False), name="queuety_run_parent_job"
+            ),
         ]
         indexes = [
             models.Index(fields=["status", "id"], name="queuety_run_status"),
             models.Index(fields=["name", "id"], name="queuety_run_name"),
+            models.Index(fields=["parent", "id"], condition=Q(parent__isnull=False), name="queuety_run_parent"),
+            models.Index(fields=["root_id", "id"], condition=Q(root_id__isnull=False), name="queuety_run_root"),
+            models.Index(
+                fields=["undo_status", "name", "unique_key"],
+                condition=Q(undo_status__isnull=False),
+                name="queuety_run_undo",
+            ),
         ]
 
     def __str__(self) -> str:
@@ -77,6 +107,11 @@ class Workflow(models.Model):
     @property
     def is_live(self) -> bool:
         return self.status in LIVE
+
+    @property
+    def is_undone(self) -> bool:
+        """Whether it is being undone as a whole, or has been. The losers of a race do not count."""
+        return self.undo_number is not None
 
     @property
     def plan(self) -> Plan:

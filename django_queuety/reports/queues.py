@@ -27,7 +27,7 @@ _LOAD = f"""
                 ELSE (SELECT count(*) FROM {JOBS} WHERE step_id = s.id AND due_us > :now) END AS later,
             CASE WHEN s.next_index < s.total THEN s.started_us
                 ELSE (SELECT min(due_us) FROM {JOBS} WHERE step_id = s.id AND due_us IS NOT NULL) END AS since
-        FROM {STEPS} s WHERE s.id IN ({_ACTIVE}) AND s.pool <> 'signal'
+        FROM {STEPS} s WHERE s.id IN ({_ACTIVE}) AND s.pool NOT IN ('signal', 'parked')
     ) steps GROUP BY queue, status, waits_for
 """
 _FIRST_JOB = job_ids.first_of_sql("s.id")
@@ -40,7 +40,7 @@ _ENDED = (
 _THROUGHPUT = (
     f"SELECT s.queue, {_ENDED.format(status='succeeded')}, {_ENDED.format(status='failed')} FROM {STEPS} s"
     " WHERE (s.finished_us IS NULL OR s.finished_us >= :since OR s.busy) AND s.succeeded + s.failed > 0"
-    " AND s.pool <> 'signal' GROUP BY s.queue"
+    " AND s.pool NOT IN ('signal', 'parked') GROUP BY s.queue"
 )
 
 

@@ -98,4 +98,13 @@ class RunningJob:
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self.lease.work.assignment.key}-{self.index}"
+        assignment = self.lease.work.assignment
+        return assignment.key_of(assignment.number, self.index)
+
+    @property
+    def shown_index(self) -> int:
+        return self.lease.work.kind.shown_index(self.index, self.item)
+
+    @property
+    def undoes_key(self) -> str | None:
+        return self.lease.work.kind.undoes_key(self.lease.work.assignment, self.item)

@@ -108,7 +108,9 @@ def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
     now = monotonic_us()
     job.has_ended = True
     if (job.overdue or job.plan.options.timeout is not None) and job.has_timed_out(now):
-        return Outcome(job.index, End.FAILED, timed_out(job.plan), job.started_us, now)
+        is_wanted = type(result) is str and job.lease.work.assignment.plan.undo is not None
+        timeout = timed_out(job.plan)._replace(late_output=str(result) if is_wanted else None)
+        return Outcome(job.index, End.FAILED, timeout, job.started_us, now)
     if isinstance(result, str):
         return _new_outcome((job.index, _SUCCEEDED, result, job.started_us, now))
     end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job)

@@ -10,7 +10,6 @@ from django_queuety.conf import did_you_mean
 from django_queuety.definition.plan import NEXT_STEP
 from django_queuety.engine.messages import Assignment
 from django_queuety.exceptions import DefinitionError, SerializationError
-from django_queuety.models import results
 
 
 def store_update(assignment: Assignment, value: object) -> str:
@@ -28,8 +27,8 @@ def store_update(assignment: Assignment, value: object) -> str:
     entries = codec.encode_state(update | dict.fromkeys(kept), "output")
     entries |= {codec.encode(key): reference for key, reference in kept.items()}
     codec.check_size(state | entries)
-    # Among several branches, an unchanged value still overrides an earlier branch's.
-    if not assignment.plan.kind.fans_out:
+    # Among several branches, an unchanged value still overrides an earlier branch's. An undo is given the whole dict.
+    if not assignment.plan.kind.fans_out and not assignment.plan.undo:
         entries = {key: text for key, text in entries.items() if state.get(key) != text}
     return codec.join_state(entries)
 
@@ -54,7 +53,7 @@ def _check_jump(assignment: Assignment, target: object) -> str:
 def _unchanged_aggregates(state: Entries, update: dict[Any, Any]) -> dict[Any, str]:
     """The keys whose value equals an aggregate that the state holds, with its stored text."""
     references = [text for text in state.values() if aggregates.is_aggregate(text)]
-    original = cache(results.decode)  # It is read again, because the handler may have changed its copy.
+    original = cache(codec.decode)  # It is read again, because the handler may have changed its copy.
     return {
         key: reference
         for key, value in update.items()

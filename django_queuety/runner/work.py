@@ -11,7 +11,7 @@ from django_queuety.definition import handlers
 from django_queuety.definition.handlers import Handler
 from django_queuety.engine.messages import Assignment
 from django_queuety.kinds import Output
-from django_queuety.models import results
+from django_queuety.models import Job, results
 from django_queuety.runner.delivery import deliver
 from django_queuety.runner.failures import Unimportable
 from django_queuety.runner.updates import store_update
@@ -38,7 +38,7 @@ class Work:
 
     def is_prepared(self, path: str) -> bool:
         """Whether `prepare` and `arguments` will neither import nor query."""
-        return self.shared_state is not None and path in self._handlers
+        return self.shared_state is not None and path in self._handlers and not self.kind.reads_rows
 
     def prepare(self, path: str) -> Handler:
         handler = self._handlers.get(path)
@@ -60,6 +60,10 @@ class Work:
         if unsettled is not None:
             state |= results.aggregate_so_far(self.assignment.workflow_id, unsettled)
         return state
+
+    def read_job(self, job_id: int) -> tuple[str, str | None]:
+        """The stored item and output of another job of the run."""
+        return Job.objects.values_list("stored_item", "stored_output").get(pk=job_id)
 
     def arguments(self, index: int, item: str) -> tuple[Any, ...]:
         return self.kind.arguments(self, index, item)

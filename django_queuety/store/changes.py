@@ -5,20 +5,23 @@ from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Self
 
+from django.db import IntegrityError
+
 from django_queuety import codec
 from django_queuety.db import Session
 from django_queuety.db.table import Batch, Pairs, Row
 from django_queuety.store import rows
 from django_queuety.store.cache import ContentsCache
 from django_queuety.store.contents import NOT_READ, Contents
+from django_queuety.store.inbox import Outbox
 from django_queuety.store.jobs import Jobs
 from django_queuety.store.rows import LockedRun, LockedStep
 from django_queuety.store.tables import RUNS, STEPS
 from django_queuety.units import monotonic_us
-from django_queuety.vocabulary import ENDED_CHANNEL, LIVE, WORK_CHANNEL
+from django_queuety.vocabulary import ENDED_CHANNEL, LIVE, WORK_CHANNEL, WORK_READY, UndoStatus
 
 # One transaction reads this much state at most, or else one run's. So its memory does not depend on what is due.
-_MOST_BYTES_READ = 16 * 1024 * 1024
+_MOST_BYTES = 16 * 1024 * 1024
 _MOST_NAMED_RUNS = 300  # A notification holds 8,000 bytes.
 
 _NEW_RUN = tuple(name for name in RUNS.fields if name != "id")
@@ -35,15 +38,18 @@ class Changes:
         self.worker = worker  # None outside a worker.
         self.runs: dict[int, LockedRun] = {}
         self.steps: dict[int, LockedStep] = {}
+        self.steps_of: defaultdict[LockedRun, list[LockedStep]] = defaultdict(list)  # Those with no id yet too.
         self.jobs = Jobs(session)
+        self.outbox = Outbox(session, self.now)
 
         self.hints: set[str] = set()  # For the workers, after the commit.
         self.again = False  # It has made work that it cannot claim itself.
         self.put_off: set[int] = set()  # Steps that were locked, but whose states did not fit in this transaction.
         self.ended_runs: list[LockedRun] = []
+        self.children_started = 0
 
         self._cache = cache
-        self._bytes_read = 0
+        self._bytes_held = 0
         self._unnumbered: list[LockedStep] = []
         self._first_steps: list[LockedStep] = []  # Of new runs.
         self._knows_clock = True
@@ -70,6 +76,7 @@ class Changes:
                     continue
                 step.saved = rows.saved_step_values(step)
                 self.steps[step.id], self.runs[step.workflow_id] = step, step.run
+                self.steps_of[step.run].append(step)
                 fresh.append(step)
             taken.append(self.steps[step.id])
         if unread:
@@ -88,16 +95,30 @@ class Changes:
         if self._cache and (cached := self._cache.get(run)):
             run.contents = cached
             return True
-        size = step.state_bytes or 0
-        if self._bytes_read and self._bytes_read + size > _MOST_BYTES_READ:
+        if not self.has_room_for(step.state_bytes or 0):
             return False
-        self._bytes_read += size
         unread[run.id] = run
         return True
+
+    @property
+    def room_in_bytes(self) -> int:
+        return max(0, _MOST_BYTES - self._bytes_held)
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether the transaction may take so many more bytes into memory. If so, they are counted."""
+        if self._bytes_held and size and self._bytes_held + size > _MOST_BYTES:
+            return False
+        self._bytes_held += size
+        return True
+
+    def current_step(self, run: LockedRun) -> LockedStep:
+        """The step that the run is at. The transaction must hold it."""
+        return next(step for step in reversed(self.steps_of[run]) if step.number == run.current_number)
 
     def add_step(self, step: LockedStep) -> None:
         """It joins `steps` once `number_steps` has given it an id."""
         self._unnumbered.append(step)
+        self.steps_of[step.run].append(step)
 
     def number_steps(self) -> list[LockedStep]:
         """Give ids to the steps that were added since the last call, and return them."""
@@ -119,6 +140,9 @@ class Changes:
         self._write_runs()
         if self._first_steps:
             self._write_new_runs()
+        if self.outbox.write():
+            self.hints.add(WORK_READY)
+            self.again = True
         if self._cache:
             self._update_cache(self._cache)
         for hint in self.hints:
@@ -160,6 +184,10 @@ class Changes:
         ids = self.session.insert_pairs(Pairs(runs, firsts, "workflow_id", "uid", from_now=not self._knows_clock))
         for step in steps:
             step.run.id = ids.get(step.run.uid, 0)
+            if step.run.parent_id is not None and not step.run.id:
+                raise IntegrityError("A child run's id is taken, or its branch has a child already.")
+            if self._cache:
+                self._cache.keep(step.run, in_hand=False)
 
     def _to_columns(self, row: LockedRun | LockedStep, names: tuple[str, ...]) -> Row:
         values = [getattr(row, name) for name in names]
@@ -168,7 +196,7 @@ class Changes:
     def _update_cache(self, cache: ContentsCache) -> None:
         in_hand = {step.run for step in self.steps.values() if self.worker in step.live_leases.owners().values()}
         for run in self.runs.values():
-            if run.status not in LIVE and not run.cleanup:
+            if run.status not in LIVE and not run.cleanup and run.undo_status != UndoStatus.RUNNING:
                 cache.drop(run.id)
             elif run.contents is not NOT_READ:
                 cache.keep(run, in_hand=run in in_hand)

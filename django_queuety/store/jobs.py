@@ -1,7 +1,7 @@
 """One transaction's reads and writes of job rows.
 
 Writes of the same shape gather into one statement, for any number of steps. A read first passes on the writes so far,
-so it always sees them. Between two reads a job is inserted at most once and updated by its id at most once.
+so it always sees them. Between two calls of `write`, no two updates of a job by its id may set the same column.
 """
 
 from collections import defaultdict
@@ -29,6 +29,7 @@ class JobRow(NamedTuple):
     interruptions: int
     abandonments: int
     suspicion: int | None
+    has_run: bool | None
     error_type: str
     error_message: str
     due_us: int | None
@@ -36,7 +37,7 @@ class JobRow(NamedTuple):
     worker_id: int | None
     started_us: int | None
     finished_us: int | None
-    stored_output: str | None  # While its lease lasts, only an atomic handler that has committed leaves one.
+    stored_output: str | None  # That of an atomic handler that has committed, or a late one kept for an undo.
 
 
 class RequeuedJob(NamedTuple):
@@ -70,7 +71,14 @@ _REQUEUED = (
     f"SELECT {JOBS.columns(RequeuedJob._fields)} FROM {JOBS}"
     " WHERE step_id = :step AND due_us IS NOT NULL ORDER BY due_us, id LIMIT :most"
 )
+_RETRY = (
+    f"UPDATE {JOBS} SET status = 'pending', due_us = :now, cause = NULL, failures = 0, deferrals = 0,"
+    " interruptions = 0, abandonments = 0, suspicion = NULL,"
+    " losses = CASE WHEN losses < :losses THEN 0 ELSE :losses END WHERE step_id IN :steps"
+)
+_RETRIED_JOBS = ("due_us IS NOT NULL", "id >= :first AND id <= :last AND cause IS NOT NULL")
 
+_Retry = tuple[int, int]  # The moment, and the losses to keep.
 _Values = tuple[tuple[str, object], ...]  # Attributes whose value all the rows of a statement share.
 _Batches = defaultdict[tuple[tuple[str, ...], _Values], list[Row]]
 
@@ -82,6 +90,7 @@ class Jobs:
         self._updates: _Batches = defaultdict(list)
         self._requeued_updates: defaultdict[_Values, list[int]] = defaultdict(list)  # Ids of steps.
         self._attempts: list[Row] = []
+        self._retried: defaultdict[_Retry, list[int]] = defaultdict(list)  # Ids of steps.
 
     def insert(self, attributes: tuple[str, ...], rows: Iterable[Row], **same: object) -> None:
         self._inserts[attributes, tuple(same.items())] += rows
@@ -97,6 +106,10 @@ class Jobs:
         """Update every job of the step that waits to run again, also those that this transaction has requeued."""
         self._requeued_updates[tuple(same.items())].append(step.id)
 
+    def retry(self, step: LockedStep, now: int, kept_losses: int) -> None:
+        """Make its failed and requeued jobs due, with fresh budgets. One with `kept_losses` or more keeps so many."""
+        self._retried[now, kept_losses].append(step.id)
+
     def rewrite(self, job: JobRow) -> None:
         self.update(JobRow._fields, [job])
 
@@ -111,21 +124,21 @@ class Jobs:
 
     def requeued(self, most: dict[LockedStep, int]) -> dict[int, list[RequeuedJob]]:
         """By step id, so many of its jobs that wait to run again, in the order in which they fall due."""
-        rows = self._read_each(_REQUEUED, ("step", "most"), [(step.id, count) for step, count in most.items()])
+        rows = self.read_each(_REQUEUED, ("step", "most"), [(step.id, count) for step, count in most.items()])
         return {step.id: list(map(RequeuedJob._make, rows[step.id])) for step in most}
 
     def results(self, steps: list[LockedStep]) -> dict[int, list[BranchResult]]:
         """By step id."""
-        rows = self._read_each(RESULTS, ("first", "stop"), [_rows_of(step) for step in steps])
+        rows = self.read_each(RESULTS, ("first", "stop"), [_rows_of(step) for step in steps])
         return {step.id: list(map(BranchResult._make, rows[step.id])) for step in steps}
 
     def failures(self, most: dict[LockedStep, int]) -> dict[int, list[BranchFailure]]:
         """By step id, so many of its first failures."""
         wanted = [(*_rows_of(step), count) for step, count in most.items()]
-        rows = self._read_each(f"{FAILURES} LIMIT :most", ("first", "stop", "most"), wanted)
+        rows = self.read_each(f"{FAILURES} LIMIT :most", ("first", "stop", "most"), wanted)
         return {step.id: list(map(BranchFailure._make, rows[step.id])) for step in most}
 
-    def _read_each(self, sql: str, names: tuple[str, ...], wanted: list[Row]) -> dict[int, list[Row]]:
+    def read_each(self, sql: str, names: tuple[str, ...], wanted: list[Row]) -> dict[int, list[Row]]:
         """By step id. Each row must start with the job's id."""
         found: dict[int, list[Row]] = defaultdict(list)
         if wanted:
@@ -148,6 +161,11 @@ class Jobs:
             sql = f"UPDATE {JOBS} SET {changes} WHERE step_id IN :steps AND due_us IS NOT NULL"
             session.defer(sql, steps=steps, **dict(same))
         self._requeued_updates.clear()
+        for (now, kept_losses), steps in self._retried.items():
+            span = {"first": job_ids.first_of(min(steps)), "last": job_ids.last_of(max(steps))}
+            for which in _RETRIED_JOBS:
+                session.defer(f"{_RETRY} AND {which}", steps=steps, now=now, losses=kept_losses, **span)
+        self._retried.clear()
         if self._attempts:
             session.insert(Batch(ATTEMPTS, AttemptRow._fields, self._attempts))
             self._attempts = []

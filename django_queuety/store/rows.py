@@ -23,7 +23,7 @@ from django_queuety.vocabulary import StepStatus
 # A lock does not read these, which are large or of no use to the engine. Each is saved if it has been assigned.
 RUN_UNREAD = ("idempotency_key", "unique_key", "created_at", "finished_at", "error", "definition", "stored_state")
 # These never change once their row exists, so updates leave them out.
-_RUN_FIXED = ("name", "uid")
+_RUN_FIXED = ("name", "uid", "parent_id", "root_id", "is_bulk")
 _STEP_FIXED = (
     *("workflow_id", "number", "visit", "position", "name", "kind", "handler", "mode", "quorum", "result_key"),
     *("streams", "batch_size", "total", "state_bytes"),
@@ -59,12 +59,15 @@ def _blanks(table: Table, names: tuple[str, ...]) -> Row:
 _BLANK_RUN, _BLANK_STEP = _blanks(RUNS, RUN_READ), _blanks(STEPS, STEP_READ)
 
 if TYPE_CHECKING:
+    from django_queuety.engine.messages import Outcome
+
     _RunColumns = Workflow
     _StepColumns = Step
 else:
     _RunColumns = make_dataclass(
         "_RunColumns",
         [*RUN_READ, *((name, Any, field(init=False)) for name in RUN_UNREAD)],
+        namespace={"is_undone": vars(Workflow)["is_undone"]},
         eq=False,
         repr=False,
         slots=True,
@@ -72,7 +75,7 @@ else:
     _StepColumns = make_dataclass(
         "_StepColumns",
         STEP_READ,
-        namespace={name: vars(Step)[name] for name in ("settled", "waiting", "may_start", "job_id")},
+        namespace={name: vars(Step)[name] for name in ("settled", "waiting", "is_parked", "may_start", "job_id")},
         eq=False,
         repr=False,
         slots=True,
@@ -111,8 +114,9 @@ class LockedStep(_StepColumns):
     obstacle = ""
     saved: Row = ()  # Its values in the database. It is empty until the row exists.
     was_ready = False
+    could_start = False  # `may_start`, as the transaction found it.
     outputs: dict[int, str]  # By index, the successes that this transaction has recorded.
-    reported_late: set[int]  # Branches whose handlers are known to have ended, but after the deadline.
+    late: "dict[int, Outcome]"  # By index, the outcomes that this transaction was given too late to count.
 
     @classmethod
     def blank(cls) -> Self:
@@ -127,7 +131,7 @@ class LockedStep(_StepColumns):
         contents = self.run.contents if self.needs_contents else NOT_READ
         self.plan = plans.step_plan(contents.plan, self.kind, self.position)
         self.live_leases, self.stopping_leases = Leases(self.leases), Leases(self.stopping)
-        self.was_ready, self.outputs, self.reported_late = self.ready, {}, set()
+        self.was_ready, self.could_start, self.outputs, self.late = self.ready, self.may_start, {}, {}
         self.obstacle = self.plan.unreadable or contents.unreadable
         if self.live_leases.unreadable:
             self.obstacle = "its stored leases cannot be read."
@@ -140,11 +144,11 @@ class LockedStep(_StepColumns):
     @property
     def is_unfinished(self) -> bool:
         """Whether a deadline has anything to stop. The branches of a failed step may still be running."""
-        return self.status == StepStatus.RUNNING or self.running > 0
+        return self.status == StepStatus.RUNNING or (self.running > 0 and not self.is_parked)
 
     @property
     def has_handlers_running(self) -> bool:
-        return self.running > 0 or bool(self.stopping_leases)
+        return (self.running > 0 and not self.is_parked) or bool(self.stopping_leases)
 
     def verdict(self) -> bool | None:
         """True once it has succeeded, False once it has failed, and None while it is open."""

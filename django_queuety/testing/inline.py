@@ -10,7 +10,6 @@ from contextvars import Context
 from asgiref.sync import async_to_sync
 from django.db import connections as django_connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import F
 
 from django_queuety import context, db, start_context
 from django_queuety.engine.agenda import Tick
@@ -18,11 +17,12 @@ from django_queuety.engine.messages import AssignmentKey, End, Outcome, Reports
 from django_queuety.engine.presence import view_steps
 from django_queuety.engine.tick import Engine
 from django_queuety.exceptions import QueuetyError
-from django_queuety.models import RateLimit, Workflow
+from django_queuety.models import Workflow
 from django_queuety.runner import Lease, RunningJob, Work, arun, connections, run
 from django_queuety.runner.connections import JobConnections, Loan
 from django_queuety.start_context import StartContext
 from django_queuety.store.rows import LockedStep
+from django_queuety.testing.clock import SkippingClock
 from django_queuety.testing.loans import DrainLoan
 from django_queuety.testing.sync_calls import CallingThread
 from django_queuety.units import SECOND
@@ -52,18 +52,16 @@ class InlineWorker:
 
     def finish(self) -> int:
         """Call it in a context of its own."""
+        clock = SkippingClock(self._session)
         while True:
             tick, jobs = self._round()
             if jobs:
                 async_to_sync(self._run_async)(jobs)
-            elif not self._reports and not tick.again and tick.contended is None:
-                if tick.wake_in_us is None or self._endless:
-                    break
-                self._session.skew_us += max(tick.wake_in_us, 0)
-                context.skipped_us.set(self._session.skew_us)
-        if skipped := self._session.skew_us:
-            # The clock goes back now, and a key's pace must not stay in the future.
-            RateLimit.objects.update(next_us=F("next_us") - skipped, line_us=F("line_us") - skipped)
+            elif self._reports or tick.again or tick.contended is not None:
+                continue
+            elif tick.wake_in_us is None or self._endless or not clock.skip():
+                break
+        clock.go_back()
         if self._endless:
             raise QueuetyError(f"drain() gave up: {self._endless}")
         return self._attempts
@@ -80,13 +78,13 @@ class InlineWorker:
         slots, counts = _ASYNC_SLOTS - len(self._tasks), []
         top = max((step.priority for step, available in offers if available), default=0)
         for step, available in offers:
-            if step.pool == Pool.ASYNC:
+            if step.plan.pool == Pool.ASYNC:
                 most = slots
             else:
                 # One at a time, so that a win or a failure stops the rest; only a long fan-out earns batches.
                 most = min(1 + step.succeeded // 20, _BATCH) if step.plan.may_prefetch else 1
             counts.append(min(available, most) if step.priority == top and not self._endless else 0)
-            slots -= counts[-1] if step.pool == Pool.ASYNC else 0
+            slots -= counts[-1] if step.plan.pool == Pool.ASYNC else 0
         return counts
 
     def _round(self) -> tuple[Tick, list[RunningJob]]:
@@ -181,7 +179,9 @@ class InlineWorker:
                 )
 
     def _count_runs(self) -> None:
-        for run_id, name in Workflow.objects.filter(pk__gt=self._last_run).order_by("pk").values_list("pk", "name"):
+        for run_id, name in (
+            Workflow.objects.filter(pk__gt=self._last_run, parent=None).order_by("pk").values_list("pk", "name")
+        ):
             self._last_run = run_id
             self._new_runs += 1
             if self._new_runs > self._max_runs:

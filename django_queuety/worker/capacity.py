@@ -107,7 +107,7 @@ class Capacity:
         by_pool: dict[str, list[Bid]] = defaultdict(list)
         for step, available in offers:
             bids[step.id] = Bid(step.priority, self._cost(step, available), available, step.id not in room.step_ids)
-            by_pool[step.pool].append(bids[step.id])
+            by_pool[step.plan.pool].append(bids[step.id])
         jobs = MOST_CLAIMED if room.jobs_left is None else min(room.jobs_left, MOST_CLAIMED)
         for pool in sorted(by_pool):
             budget = Budget(room.slots[pool], room.free(pool), jobs)
@@ -116,7 +116,9 @@ class Capacity:
         self.costs = {step_id: bid.cost for step_id, bid in bids.items()}
         # A step that a rate limit leaves nothing to offer joins the limit's line, which also makes way for others.
         self._served = Counter(
-            step.pool for step, available in offers if bids[step.id].granted or (step.plan.rate_key and not available)
+            step.plan.pool
+            for step, available in offers
+            if bids[step.id].granted or (step.plan.rate_key and not available)
         )
         return [bid.granted for bid in bids.values()]
 
@@ -127,7 +129,7 @@ class Capacity:
         cost = max(
             min(speed.mean_us, _DEAREST_QUICK_JOB),
             divide_up(SLOT, speed.samples),  # A few quick samples do not earn a deep prefetch.
-            self._slots[step.pool] * SLOT // _MOST_JOBS,
+            self._slots[step.plan.pool] * SLOT // _MOST_JOBS,
         )
         if available and (step.state_bytes or 0) > LARGE_STATE_BYTES:
             # Its jobs fill a slot between them, so a worker holds no more large states than it has slots.

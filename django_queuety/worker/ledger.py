@@ -47,9 +47,12 @@ class Ledger:
         """The child is dead. Its overdue jobs have timed out, and the blameless rest is handed back."""
         verdicts = {**verdicts, **{job: entry.verdict for job, entry in child.overdue.items() if entry.verdict}}
         now = monotonic_us()
+        unstarted = {JobKey(key, index) for key, part in child.parts.items() for index in child.without_slot(part)}
         for job in sorted(child.jobs()):
-            end, failure = verdicts.get(job, _HANDED_BACK)
-            self._report(child.parts[job.lease], [Outcome(job.index, end, failure, finished_us=now)])
+            part, (end, failure) = child.parts[job.lease], verdicts.get(job, _HANDED_BACK)
+            # A job that is handed back with no start is never undone, so one that may have run must have a start.
+            started = part.given_us if end == End.RETURNED and job not in unstarted else None
+            self._report(part, [Outcome(job.index, end, failure, started, now)])
         child.parts.clear()
 
     def hand_back(self, part: LeasePart, indexes: Iterable[int]) -> None:

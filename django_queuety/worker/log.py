@@ -40,10 +40,13 @@ class TickLog:
         self._repeats: dict[tuple[str, str, str], _Repeats] = {}
 
     def write(self, tick: Tick) -> None:
-        for setback in tick.setbacks:
+        # A child's failure has been logged where it happened.
+        for setback in (one for one in tick.setbacks if not one.step.plan.has_children):
             self._write_setback(setback)
         for run in tick.ended_runs:
-            if run.status == RunStatus.FAILED:
+            if run.parent_id is not None:  # There may be a million, and their root gets a line.
+                logger.debug("Run %s (%s), a child of run %s, is %s.", run.id, run.name, run.parent_id, run.status)
+            elif run.status == RunStatus.FAILED:
                 logger.error("Run %s (%s) failed. %s", run.id, run.name, printable(str(run.error)))
             else:
                 logger.info("Run %s (%s) completed.", run.id, run.name)

@@ -18,7 +18,7 @@ KB = 1024
 
 
 def test_a_ticks_memory_does_not_depend_on_how_many_large_runs_fall_due(driver, monkeypatch):
-    monkeypatch.setattr(changes, "_MOST_BYTES_READ", 1000 * KB)
+    monkeypatch.setattr(changes, "_MOST_BYTES", 1000 * KB)
     monkeypatch.setattr(cache, "_MAX_BYTES", 1000 * KB)
     worker, flow = driver(), workflow("large").then(single)
     for _ in range(60):

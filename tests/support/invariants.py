@@ -11,7 +11,7 @@ from django_queuety.leases import Leases
 from django_queuety.models import Job, RateLimit, Step, Workflow
 from django_queuety.vocabulary import LIVE
 
-ASIDES = ("on_failure", "signal")
+ASIDES = ("on_failure", "signal", "undo", "undo_each")
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,10 @@ def pytest_report_header():
 
 def _is_slow(item):
     """Whether a test starts a process or a browser, through a fixture or by itself."""
-    return bool(_SLOW_FIXTURES & set(item.fixturenames) or _SLOW_NAMES & set(item.function.__code__.co_names))
+    if _SLOW_FIXTURES & set(item.fixturenames) or _SLOW_NAMES & set(item.function.__code__.co_names):
+        return True
+    # A fixture may ask for a worker only when its parameter says so.
+    return "request" in item.fixturenames and item.name.endswith("[worker]")
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.

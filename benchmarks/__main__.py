@@ -3,11 +3,11 @@ import sys
 from pathlib import Path
 
 from benchmarks import CACHE, processes
-from benchmarks.branches import suite as branches
+from benchmarks.compare import suite as compare
 from benchmarks.peers import suite as peers
 from benchmarks.wide import suite as wide
 
-SUITES = {"peers": peers, "wide": wide, "branches": branches}
+SUITES = {"peers": peers, "wide": wide, "compare": compare}
 
 
 def main(arguments: list[str]) -> int:

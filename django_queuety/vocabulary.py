@@ -88,6 +88,7 @@ class Hold(StrEnum):
     PARENT = "parent"  # Its parent is paused or has failed. The run's status is `paused`.
     BOTH = "both"  # The same, and it was also paused by itself.
     KEY = "key"  # See `Wait.KEY`.
+    DELETION = "deletion"  # It is the root of a tree that has lost some of its runs to `store.prune`.
 
 
 class UndoStatus(TextChoices):

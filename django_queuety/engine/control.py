@@ -40,6 +40,8 @@ def _operating(session: Session, run_id: int) -> Iterator[tuple[Changes, LockedS
         [(now, *row)] = found
         changes = Changes(session, now)
         [step] = changes.take([tuple(row)])
+        if step.run.hold == Hold.DELETION:
+            raise InvalidTransition(f"Run {run_id} is partly deleted. Delete it again, or run prune, to finish that.")
         yield changes, step
         undo.go_on(changes)
         orders.answer(changes)

@@ -26,9 +26,9 @@ def record(changes: Changes, reports: Reports) -> list[Setback]:
     unsuccessful = []
     for (step_id, token), outcomes in reports.items():
         if step := changes.steps.get(step_id):
-            if step.stopping_leases:
-                _note_stops(step, step.stopping_leases.held(token), outcomes)
             held = step.live_leases.held(token)
+            if step.stopping_leases:  # A branch that is under both leases is being ended from outside just now.
+                _note_stops(step, step.stopping_leases.held(token), [one for one in outcomes if one.index not in held])
             current = [outcome for outcome in outcomes if outcome.index in held]
             accepted[step] += [(outcome, held) for outcome in current]
             unsuccessful += [step.job_id(outcome.index) for outcome in current if outcome.end != End.SUCCEEDED]

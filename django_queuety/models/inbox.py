@@ -6,11 +6,14 @@ from django_queuety.db.table import MomentField
 from django_queuety.models.base import WriteAliasManager
 from django_queuety.models.fields import ExactCharField, ExactTextField
 
+# Importing it puts runs before these rows in a dump, which `store.loading` relies on.
+from django_queuety.models.workflow import Workflow
+
 
 class InboxEntry(models.Model):
     """Word for a run from someone who does not hold its lock. The tick that reads it deletes it."""
 
-    workflow = models.ForeignKey("Workflow", models.DO_NOTHING, related_name="+", db_constraint=False)
+    workflow = models.ForeignKey(Workflow, models.DO_NOTHING, related_name="+", db_constraint=False)
     verb = ExactCharField(max_length=16)  # A `Verb`.
     job_id = models.BigIntegerField(null=True)  # The parent's branch that asks or is answered, with its lease's token.
     token = models.BigIntegerField(null=True)
@@ -31,7 +34,7 @@ class InboxEntry(models.Model):
 class Event(models.Model):
     """One call of `send_event`. It stays after it is read, so that its key is still known."""
 
-    workflow = models.ForeignKey("Workflow", models.DO_NOTHING, related_name="events", db_constraint=False)
+    workflow = models.ForeignKey(Workflow, models.DO_NOTHING, related_name="events", db_constraint=False)
     name = ExactCharField(_("name"), max_length=255)
     idempotency_key = ExactCharField(_("idempotency key"), max_length=255, null=True, blank=True)
     sent_us = MomentField()

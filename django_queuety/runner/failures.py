@@ -21,7 +21,6 @@ from django_queuety.definition.plan import HandlerPlan
 from django_queuety.engine.messages import End, Failure
 from django_queuety.exceptions import DefinitionError, PermanentError, RetryAfter, SerializationError
 from django_queuety.runner import failure_log
-from django_queuety.runner.failure_log import for_log as for_log
 from django_queuety.text import class_path, storable
 from django_queuety.units import to_delay
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Lease:
-    """Jobs that were claimed together."""
+class HeldLease:
+    """A lease as the process that runs its jobs holds it."""
 
     work: "Work"
     token: int
@@ -57,13 +57,13 @@ class RunningJob:
         "sync_calls",
     )
 
-    def __init__(self, lease: Lease, index: int, item: str, attempt: int) -> None:
+    def __init__(self, lease: HeldLease, index: int, item: str, attempt: int) -> None:
         self.lease = lease
         self.index = index
         self.item = item
         self.attempt = attempt
         self.plan = lease.work.assignment.plan.handler(index)
-        self.started_us = 0
+        self.started_us: int | None = None  # None until the handler is called.
         self.overdue = False
         self.on_start: Callable[[int], object] | None = None
         self.sync_calls: SyncCalls | None = None  # Set by whoever runs the first of them.
@@ -82,7 +82,9 @@ class RunningJob:
 
     def has_timed_out(self, now: int) -> bool:
         timeout = self.plan.options.timeout
-        return self.overdue or (timeout is not None and 0 < self.started_us < now - to_us(timeout))
+        if timeout is None or self.started_us is None:
+            return self.overdue
+        return self.overdue or now - self.started_us > to_us(timeout)
 
     @property
     def workflow_id(self) -> int:

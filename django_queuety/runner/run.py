@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from functools import partial
 from types import CoroutineType
-from typing import Any
+from typing import Any, cast
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.core.exceptions import SynchronousOnlyOperation
@@ -111,7 +111,7 @@ def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
         is_wanted = type(result) is str and job.lease.work.assignment.plan.undo is not None
         timeout = timed_out(job.plan)._replace(late_output=str(result) if is_wanted else None)
         return Outcome(job.index, End.FAILED, timeout, job.started_us, now)
-    if isinstance(result, str):
+    if type(result) is str:  # An exception may claim any `__class__`.
         return _new_outcome((job.index, _SUCCEEDED, result, job.started_us, now))
-    end, failure = (End.RETURNED, None) if job.lease.revoked else classify(result, job)
-    return Outcome(job.index, end, failure, job.started_us or None, now)
+    end, failure = (End.RETURNED, None) if job.lease.revoked else classify(cast("BaseException", result), job)
+    return Outcome(job.index, end, failure, job.started_us, now)

@@ -1,6 +1,5 @@
 """Inside a test's transaction, handlers should meet the database as they do in a worker."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,8 +8,7 @@ from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety import compat
-
-logger = logging.getLogger("django_queuety")
+from django_queuety.runner.failures import log_exception
 
 
 class AsIfAutocommit:
@@ -57,6 +55,6 @@ class AsIfAutocommit:
             for callback in callbacks:
                 try:
                     callback()
-                except Exception:
-                    logger.exception("The on_commit callback %r raised.", callback)
+                except Exception as error:
+                    log_exception(error, "The on_commit callback %s raised.", callback)
                 self.wrapper.needs_rollback = self._was_broken

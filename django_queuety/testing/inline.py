@@ -13,12 +13,12 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety import context, db, start_context
 from django_queuety.engine.agenda import Tick
-from django_queuety.engine.messages import AssignmentKey, End, Outcome, Reports
+from django_queuety.engine.messages import AssignmentKey, End, Failure, Outcome, Reports
 from django_queuety.engine.presence import view_steps
 from django_queuety.engine.tick import Engine
 from django_queuety.exceptions import QueuetyError
 from django_queuety.models import Workflow
-from django_queuety.runner import Lease, RunningJob, Work, arun, connections, run
+from django_queuety.runner import HeldLease, RunningJob, Work, arun, connections, failure_log, run
 from django_queuety.runner.connections import JobConnections, Loan
 from django_queuety.start_context import StartContext
 from django_queuety.store.rows import LockedStep
@@ -53,6 +53,7 @@ class InlineWorker:
     def finish(self) -> int:
         """Call it in a context of its own."""
         clock = SkippingClock(self._session)
+        failure_log.forget()  # What an earlier test logged must not keep this one's failures out of the log.
         while True:
             tick, jobs = self._round()
             if jobs:
@@ -92,21 +93,22 @@ class InlineWorker:
         self._count_runs()
         tick = self._engine.tick(self._reports)
         self._reports = tick.unrecorded
-        self._works = {key: work for key, work in self._works.items() if key[0] in tick.views}
+        self._works = {key: work for key, work in self._works.items() if key.step_id in tick.views}
         awaiting = []
-        for claim in tick.leases:
-            lease = Lease(self._works.setdefault(claim.assignment.identity, Work(claim.assignment)), claim.token)
-            jobs = [RunningJob(lease, *branch) for branch in claim.branches]
-            if claim.assignment.plan.pool == Pool.ASYNC:
+        for claimed in tick.leases:
+            work = self._works.setdefault(claimed.assignment.identity, Work(claimed.assignment))
+            lease = HeldLease(work, claimed.token)
+            jobs = [RunningJob(lease, *branch) for branch in claimed.branches]
+            if claimed.assignment.plan.pool == Pool.ASYNC:
                 awaiting += jobs
                 continue
-            with _revoking(lease, claim.deadline_in_us):
+            with _revoking(lease, claimed.deadline_in_us):
                 for job in jobs:
                     self._report(job, outcome := self._run(job))
                     if outcome.end != End.SUCCEEDED:
                         lease.recall(revoke=False)
         # A handler may have cancelled a run whose async jobs are still going.
-        if unseen := {job.lease.key[0] for job in self._tasks.values()} - tick.views.keys():
+        if unseen := {job.lease.key.step_id for job in self._tasks.values()} - tick.views.keys():
             tick.views |= view_steps(self._session, unseen)
         return tick, awaiting
 
@@ -159,13 +161,13 @@ class InlineWorker:
 
     def _stop_unwanted(self, tick: Tick) -> None:
         for task, job in self._tasks.items():
-            if self._endless or job.lease.token not in tick.views[job.lease.key[0]].owners:
+            if self._endless or job.lease.token not in tick.views[job.lease.key.step_id].owners:
                 job.lease.recall(revoke=True)
                 if job.started_us and not task.cancelling():
                     task.cancel()
 
     def _report(self, job: RunningJob, outcome: Outcome) -> None:
-        if outcome[1] != End.SUCCEEDED and outcome[2] and outcome[2].error_type == "KeyboardInterrupt":
+        if isinstance(outcome.payload, Failure) and outcome.payload.error_type == "KeyboardInterrupt":
             raise KeyboardInterrupt
         self._reports.setdefault(job.lease.key, []).append(outcome)
         plan = job.lease.work.assignment.plan
@@ -192,7 +194,7 @@ class InlineWorker:
 
 
 @contextmanager
-def _revoking(lease: Lease, deadline_in_us: int | None) -> Iterator[None]:
+def _revoking(lease: HeldLease, deadline_in_us: int | None) -> Iterator[None]:
     """Nothing can stop a `def` handler in this thread, but it can see `current_job.cancelled` at the deadline."""
     if deadline_in_us is None:
         yield

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from django_queuety import context, start_context
-from django_queuety.runner import Lease, RunningJob, arun, connections, forks, loops
+from django_queuety.runner import HeldLease, RunningJob, arun, connections, forks, loops
 from django_queuety.worker.kept import close_kept
 from django_queuety.worker.line import Line, Outbox, Reply
 from django_queuety.worker.loans import new_job_connections
@@ -71,7 +71,7 @@ class AsyncPool:
     def retire(self) -> None:
         """Its few connections go with the process."""
 
-    def revoke(self, lease: Lease) -> None:
+    def revoke(self, lease: HeldLease) -> None:
         def cancel() -> None:
             for job, task in self._tasks.items():
                 if job.lease is lease and job.started_us:  # The others will find that they may not start.

@@ -10,7 +10,7 @@ from typing import TextIO
 from weakref import WeakValueDictionary
 
 from django_queuety.engine.messages import AssignmentKey, End, LeaseKey, Outcome
-from django_queuety.runner import Lease, RunningJob, Work, delivery
+from django_queuety.runner import HeldLease, RunningJob, Work, delivery
 from django_queuety.runner.failures import timed_out
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
@@ -49,12 +49,12 @@ class Child:
         self._send_error: Exception | None = None
         self._results: deque[tuple[LeaseKey, Outcome]] = deque()
         self._works: dict[AssignmentKey, Work] = {}
-        self._leases: WeakValueDictionary[LeaseKey, Lease] = WeakValueDictionary()
+        self._leases: WeakValueDictionary[LeaseKey, HeldLease] = WeakValueDictionary()
         self._streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream and _is_open(stream)]
 
         unused = iter(slots.all)
         shares = {pool: [next(unused) for _ in range(count)] for pool, count in config.slots.items()}
-        events = AsyncPool(shares.pop(Pool.ASYNC), config.lanes, self)
+        events = AsyncPool(shares.pop(Pool.ASYNC), config.sync_threads, self)
         self._pools: dict[str, AsyncPool | ThreadPool] = {Pool.ASYNC: events}
         self._pools |= {pool: ThreadPool(pool, share, self) for pool, share in shares.items()}
         delivery.set_threads(config.slots[Pool.SIGNAL])
@@ -119,7 +119,7 @@ class Child:
     def _obey(self, order: object) -> None:
         match order:
             case Run():
-                lease = Lease(self._works[order.assignment], order.token, order.start_by_us)
+                lease = HeldLease(self._works[order.assignment], order.token, order.start_by_us)
                 self._leases[lease.key] = lease
                 jobs = [RunningJob(lease, *branch) for branch in order.branches]
                 self._pool_of(lease).submit(jobs, urgent=order.urgent)
@@ -136,7 +136,7 @@ class Child:
                 for pool in self._pools.values():
                     pool.retire()
 
-    def _pool_of(self, lease: Lease) -> AsyncPool | ThreadPool:
+    def _pool_of(self, lease: HeldLease) -> AsyncPool | ThreadPool:
         return self._pools[lease.work.assignment.plan.pool]
 
     def _recall(self, order: Recall) -> None:
@@ -154,7 +154,8 @@ class Child:
 
     def _blame(self, job: RunningJob) -> End:
         """A job that timed out in a process that froze meanwhile may be innocent."""
-        return End.FROZEN if self._loop_watch.has_stalled_since(job.started_us) else End.FAILED
+        was_frozen = job.started_us is not None and self._loop_watch.has_stalled_since(job.started_us)
+        return End.FROZEN if was_frozen else End.FAILED
 
     def _report_blocked_loop(self) -> None:
         """Also give up the async jobs that have not started, so that the coordinator can send them elsewhere."""

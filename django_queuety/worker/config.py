@@ -28,6 +28,6 @@ class WorkerConfig:
         }
 
     @property
-    def lanes(self) -> int:
+    def sync_threads(self) -> int:
         """The threads in each process on which async handlers' ORM calls run."""
         return max(1, self.threads // 4)

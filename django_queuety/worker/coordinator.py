@@ -110,7 +110,7 @@ class Coordinator:
 
     def _announce(self) -> None:
         config = self._config
-        handlers = config.processes * (config.threads + config.lanes)
+        handlers = config.processes * (config.threads + config.sync_threads)
         receivers = config.processes * config.slots[Pool.SIGNAL]
         logger.info(
             "Worker ready: %s with %s and %s each, on %s. "

@@ -8,7 +8,7 @@ from contextvars import Context
 from queue import SimpleQueue
 
 from django_queuety import start_context
-from django_queuety.runner import Lease, RunningJob, connections, loops, run
+from django_queuety.runner import HeldLease, RunningJob, connections, loops, run
 from django_queuety.worker.kept import close_kept
 from django_queuety.worker.line import Line, Outbox, Reply
 from django_queuety.worker.loans import new_job_connections
@@ -36,7 +36,7 @@ class ThreadPool:
         for _ in self._threads:
             self._wakes.put(False)
 
-    def revoke(self, lease: Lease) -> None:
+    def revoke(self, lease: HeldLease) -> None:
         """A thread cannot be stopped. Its handler sees `current_job.cancelled`."""
 
     def interrupt(self, key: JobKey, reply: Reply) -> None:

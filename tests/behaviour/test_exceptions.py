@@ -55,6 +55,7 @@ HOSTILE = {
     "seconds that are no time": (lambda: retry_after(threading.Lock()), "Throttled"),
     "seconds that are nan": (lambda: retry_after(float("nan")), "Throttled"),
     "seconds that raise": (lambda: odd("Odd", RetryAfter, __init__=lambda s: None, seconds=property(explode))(), "Odd"),
+    "__class__ is str": (lambda: odd("Odd", __class__=str)(), "Odd"),
     "__str__ raises": (lambda: odd("Odd", __str__=explode)(), "Odd"),
     "__str__ gives a subclass": (lambda: odd("Odd", __str__=lambda self: Text("\0\udc80"))(), "Odd"),
     "a name of a subclass": (lambda: odd(Text("Odd"))(), "Odd"),

@@ -99,10 +99,10 @@ def test_a_stream_of_new_waiters_never_blocks_the_watcher(transactional_db, monk
     run = finished(fan_out().dispatch({"items": []}))
     read, reads = waiting._read_ended, []
 
-    def read_and_wait_again(session, run_ids):
+    def read_and_wait_again(*arguments):
         reads.append(1)
         if len(reads) > 1000:
-            return read(session, run_ids)
+            return read(*arguments)
         with waiting._watcher.watching(run):
             return {}
 

@@ -1,5 +1,6 @@
-"""One round: `python -m benchmarks.branches.trial SCALE CHECKOUT`, with the database in the environment."""
+"""One round: `python -m benchmarks.compare.trial SCALE CHECKOUT ONLY`, with the database in the environment."""
 
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import processes, site
-from benchmarks.measure import check, expected_total, scaled, timed
+from benchmarks.measure import check, scaled
 from benchmarks.trials import report
 
 
@@ -21,15 +22,14 @@ def cpu_seconds(pids: list[int]) -> float:
     return total
 
 
-def main(scale: float, checkout: Path) -> None:
+def main(scale: float, checkout: Path, only: str) -> None:
     site.set_up()
     site.migrate()
 
     from django.db import connection
 
     import django_queuety
-    from benchmarks.branches.handlers import KINDS
-    from benchmarks.site import flows
+    from benchmarks.compare.workloads import WORKLOADS
     from benchmarks.site.models import Credit
     from benchmarks.site.workers import workers
 
@@ -40,16 +40,15 @@ def main(scale: float, checkout: Path) -> None:
             with connection.cursor() as cursor:
                 cursor.execute("SELECT pg_backend_pid()")
                 pids = [*pids, psutil.Process(*cursor.fetchone()).ppid()]
-        for kind, (handler, size) in KINDS.items():
-            flow, branches = flows.fan_out(handler), scaled(size, scale)
-            flows.complete(flow, max(branches // 10, 10))
+        for workload in (workload for workload in WORKLOADS if re.search(only, workload.name)):
+            count = scaled(workload.size, scale)
+            workload.seconds(max(count // 10, 10))
             before = cpu_seconds(pids)
-            seconds, run = timed(lambda: flows.complete(flow, branches))  # noqa: B023 - it is called at once.
+            seconds = workload.seconds(count)
             cpu = cpu_seconds(pids) - before
-            check(f"The sum of {kind}", run.state["total"], expected_total(branches))
-            report({"kind": kind, "wall": seconds / branches * 1e6, "cpu": cpu / branches * 1e6})
+            report({"workload": workload.name, "wall": seconds / count * 1e6, "cpu": cpu / count * 1e6})
 
 
 if __name__ == "__main__":
     processes.unwind_on_sigterm()
-    main(float(sys.argv[1]), Path(sys.argv[2]))
+    main(float(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

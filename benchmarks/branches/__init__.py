@@ -1,1 +1,0 @@
-"""What one branch costs, beside what it costs in another checkout."""

@@ -1,5 +1,5 @@
 """Run mixed workflows on real workers while killing and freezing them, restarting the database and pressing
-retry, pause, resume and cancel. Exits with 1 unless every run came out right.
+retry, pause, resume and cancel at any level of a tree. Exits with 1 unless every run came out right.
 
 The seed fixes the runs, and the order and spacing of the faults. It cannot fix what each fault interrupts.
 """
@@ -21,6 +21,7 @@ import django
 from django.core.management import call_command
 
 from devtools.postgres import Postgres
+from tests.chaos import trace
 from tests.chaos.faults import WORKER_TIMEOUT
 
 
@@ -69,6 +70,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server or worker is left behind.
     folder = Path(tempfile.mkdtemp(prefix="queuety-chaos-"))
     print(f"The workers' logs are in {folder}, which is kept unless all goes well.", flush=True)
+    (folder / "trace").touch()
+    os.environ[trace.VARIABLE] = str(folder / "trace")
     with nullcontext() if options.sqlite else Postgres(settings={"max_connections": 60 * options.workers}) as server:
         set_up_django(server.create_database("chaos") if server else f"sqlite:///{folder / 'db.sqlite3'}")
         from tests.chaos.audit import Audit

@@ -11,11 +11,12 @@ import traceback
 from collections import Counter
 from itertools import accumulate
 
-from django.db.models import Count, Max, Sum
+from django.db.models import Count, Max, Q, Sum
 
-from django_queuety.models import Workflow
+from django_queuety.models import Attempt, Job, Workflow
 from tests.app.models import Account, Entry, SignalRecord
-from tests.chaos import flows
+from tests.chaos import flows, tree_audit, trees
+from tests.chaos.tree_audit import START_LAG, TreeAudit
 from tests.support.invariants import ASIDES, check_run, read_runs
 
 HEADINGS = (
@@ -28,9 +29,10 @@ HEADINGS = (
     "successes whose writes are missing",
     "limits passed",
     "workers that died by themselves",
+    "jobs that paid for a worker's death",
+    *tree_audit.HEADINGS,
 )
 _SLICE = 1000
-_START_LAG = 0.6
 
 
 class Audit:
@@ -41,44 +43,63 @@ class Audit:
         self._writes, self._signals, self._children, self._spawned = Counter(), Counter(), Counter(), Counter()
         self._paced = []
         self._plain_writes = set()
+        self._trees = TreeAudit(storm, self.findings, self.seen)
 
     def run(self):
         missing = set(self.storm.dispatched)
         for first in range(1, (Workflow.objects.aggregate(last=Max("pk"))["last"] or 0) + 1, _SLICE):
-            whole = Workflow.objects.in_bulk(range(first, first + _SLICE))
-            for run in read_runs(first, first + _SLICE - 1):
+            ids = (first, first + _SLICE - 1)
+            whole = Workflow.objects.filter(Q(pk__range=ids, root_id=None) | Q(root_id__range=ids))
+            states = {run.pk: run.state for run in whole}
+            for run in read_runs(*ids):
                 missing.discard(run.pk)
-                self._judge(run, whole[run.pk].state)
+                self._judge(run, states)
         self.findings["runs lost"] += [f"run {run_id}" for run_id in missing]
         self._judge_writes()
         self._judge_plain_writes()
         self._judge_signals()
         self._judge_rate()
+        self._judge_suspicion()
         for worker in self.storm.workers:
             self.findings["workers that died by themselves"] += worker.deaths
         return self
 
-    def _judge(self, run, state):
+    def _judge(self, run, states):
+        state, is_flat = states[run.pk], run.name in flows.KINDS
         self.seen[f"runs {run.status}"] += 1
         self._tally(run, state)
-        kind = flows.KINDS[run.name]
+        if not is_flat:
+            self._trees.judge(run, states)
         path = [step.name for step in run.all_steps if step.kind not in ASIDES]
+        has_strayed = is_flat and Counter(path) - Counter(flows.KINDS[run.name].steps)
         endings = [step for step in run.all_steps if step.name in ("workflow_completed", "workflow_cancelled")]
-        if Counter(path) - Counter(kind.steps) or len(endings) > 1 or state.get("joins", 0) > 1:
+        if has_strayed or len(endings) > 1 or state.get("joins", 0) > 1:
             self.findings["runs joined twice"].append(f"{run}: {path}")
-        elif run.status not in ("completed", "cancelled") or any(step.status == "running" for step in run.all_steps):
+        elif not has_ended(run):
             steps = [(step.name, step.status, step.leases) for step in run.all_steps]
             self.findings["runs stuck"].append(f"{run} is {run.status}: {steps} {run.error}")
         else:
             try:
-                self._check(run, state, kind, path)
+                check_run(run)
+                if is_flat:
+                    self._check(run, state, path)
+                else:
+                    self._check_tree(run, state)
             except (AssertionError, LookupError, TypeError) as error:
                 self.findings["runs wrong"].append(
                     f"{run}: {error!r} at {traceback.extract_tb(error.__traceback__)[-1].line}"
                 )
 
-    def _check(self, run, state, kind, path):
-        check_run(run)
+    def _check_tree(self, run, state):
+        if run.parent_id is None:
+            assert self.storm.dispatched[run.pk] == (run.name, state["items"])
+            assert run.status != "cancelled" or run.pk in self.storm.cancelled
+            if run.status == "completed":
+                assert state["joins"] == 1
+                trees.KINDS[run.name].check(state)
+
+    def _check(self, run, state, path):
+        kind = flows.KINDS[run.name]
         assert run.name == "child" or self.storm.dispatched[run.pk] == (run.name, state["items"])
         failures = [step.argument for step in run.all_steps if step.name == "workflow_failed"]
         cleanups = [step.status for step in run.all_steps if step.kind == "on_failure"]
@@ -140,10 +161,25 @@ class Audit:
         self.findings["signals missed"] += [f"{name} of run {run_id}" for run_id, name in self._signals - heard]
 
     def _judge_rate(self):
-        thaws = [moment for worker in self.storm.workers for moment in worker.thaws]
-        starts = [start for start in self._paced if not any(0 <= start - thaw < _START_LAG for thaw in thaws)]
-        if (lead := greatest_lead(starts, 1 / flows.STARTS_A_SECOND)) > _START_LAG:
+        thaws = self.storm.thaws
+        starts = [start for start in self._paced if not any(0 <= start - thaw < START_LAG for thaw in thaws)]
+        if (lead := greatest_lead(starts, 1 / flows.STARTS_A_SECOND)) > START_LAG:
             self.findings["limits passed"].append(f"starts ran {lead:.2f} s ahead of their rate")
+
+    def _judge_suspicion(self):
+        """No handler here kills its worker, so a worker's death must cost no job an attempt."""
+        self.seen["most suspicion"] = Job.objects.aggregate(most=Max("suspicion"))["most"] or 0
+        paid = Attempt.objects.filter(counted=True, error_message__contains="it is the likely cause")
+        self.findings["jobs that paid for a worker's death"] += [str(attempt.job) for attempt in paid]
+
+
+def has_ended(run):
+    """A child that nobody needs any more may stay failed, and so does a run that is undone when it fails."""
+    may_fail = run.parent_id or run.name == trees.UNDONE_ON_FAILURE
+    is_busy = run.mail or any(step.status == "running" for step in run.all_steps)
+    return not (run.is_live or is_busy or run.undo_status in ("running", "failed")) and (
+        run.status != "failed" or may_fail
+    )
 
 
 def most_at_once(spans):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -19,6 +20,8 @@ def test_a_short_storm_does_no_harm():
     assert all(f" 0  {heading}\n" in report for heading in HEADINGS), report
     for evidence in ("kill worker", "kill child", "freeze worker", "retry", "atomic writes", "paced starts"):
         assert evidence in report
+    for evidence in ("children", "events taken", "approvals decided", "undos", "undos of losers"):
+        assert re.search(f" {evidence} [1-9]", report), report
 
 
 def test_the_audit_sees_overlaps_and_bursts():

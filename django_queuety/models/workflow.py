@@ -6,16 +6,43 @@ from django.db.models import Q
 from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import codec, plans
+from django_queuety import codec, db, plans
 from django_queuety.definition.plan import Plan, StepPlan
+from django_queuety.exceptions import InvalidTransition
 from django_queuety.models import results, waiting
-from django_queuety.models.base import WriteAliasManager
 from django_queuety.models.fields import ExactCharField, ExactDateTimeField, ExactTextField
 from django_queuety.models.step import Step
 from django_queuety.vocabulary import LIVE, RunStatus, UndoStatus
 
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
+
+
+class RunQuerySet(models.QuerySet["Workflow"]):
+    def delete(self) -> tuple[int, dict[str, int]]:
+        """Delete these runs with their trees. A child whose root is not among them raises `InvalidTransition`."""
+        models.QuerySet.delete(self.none())  # Django refuses some querysets, such as a sliced one.
+        every_run = models.QuerySet["Workflow"](self.model, using=self.db)
+        chosen = every_run.filter(pk__in=self.values("pk")).values("pk")
+        other_roots = every_run.filter(pk=models.OuterRef("root_id")).exclude(pk__in=chosen)
+        children = every_run.filter(models.Exists(other_roots), pk__in=chosen, root_id__isnull=False)
+        for child_id, root_id in children.values_list("pk", "root_id")[:1]:
+            raise InvalidTransition(
+                f"Cannot delete run {child_id}: it is a child run. Delete run {root_id}, which deletes its children."
+            )
+        descendants = every_run.filter(root_id__in=chosen).values("pk")
+        if not descendants.exists():
+            return super().delete()
+        # The database would delete the descendants anyway, but without `on_delete` for the project's foreign keys.
+        return every_run.filter(pk__in=descendants.union(chosen, all=True)).only("pk").delete()
+
+    delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+class RunManager(models.Manager["Workflow"]):
+    def get_queryset(self) -> RunQuerySet:
+        """Like `WriteAliasManager`, it never reads from a replica."""
+        return RunQuerySet(self.model, using=self._db or db.alias())
 
 
 class Workflow(models.Model):
@@ -57,7 +84,7 @@ class Workflow(models.Model):
     definition = ExactTextField()
     stored_state = ExactTextField()
 
-    objects = WriteAliasManager["Workflow"]()
+    objects = RunManager()
 
     if TYPE_CHECKING:  # For type checkers that have no Django plugin.
         id: int
@@ -103,6 +130,15 @@ class Workflow(models.Model):
 
     def __str__(self) -> str:
         return f"{self.name} #{self.pk}"
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+        """Delete this run with its tree. A child raises `InvalidTransition`."""
+        runs = Workflow.objects.db_manager(using)
+        if self.pk is None or (self.root_id is None and not runs.filter(root_id=self.pk).exists()):
+            return super().delete(using, keep_parents)
+        deleted = runs.filter(pk=self.pk).delete()
+        self.pk = None
+        return deleted
 
     @property
     def is_live(self) -> bool:

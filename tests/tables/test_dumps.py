@@ -5,11 +5,12 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import IntegrityError, connection, models
 
+from django_queuety import cancel_workflow, pause_workflow, resume_workflow, retry_workflow, send_event, workflow
 from django_queuety import db as database
-from django_queuety import pause_workflow, resume_workflow, retry_workflow
-from django_queuety.models import Attempt, Job, RateLimit, Step, Workflow, fields
+from django_queuety.models import Attempt, Event, InboxEntry, Job, RateLimit, Step, Workflow, fields
 from django_queuety.store import prune
 from django_queuety.testing import drain
+from tests.app.models import Account
 from tests.support.databases import sql, stored_rows, switch_to
 from tests.support.invariants import check_invariants
 from tests.support.waiting import PATIENCE
@@ -19,7 +20,8 @@ AWKWARD = " \x1b[31m\r\n\r\t\x7f\x85\u2028\ufffe <&> é😀 "
 
 
 def every_row():
-    return [list(model._base_manager.order_by("pk").values()) for model in (Workflow, Step, Job, Attempt, RateLimit)]
+    tables = (Workflow, Step, Job, Attempt, RateLimit, InboxEntry, Event)
+    return [list(model._base_manager.order_by("pk").values()) for model in tables]
 
 
 def dump(path, *options):
@@ -134,3 +136,54 @@ def test_a_restored_database_runs_and_deletes(empty_database, postgres_server, w
     assert [run.wait(PATIENCE).state["sum"] for run in (live, flows.summed.dispatch({"items": [1]}))] == [18, 2]
     sql("DELETE FROM django_queuety_workflow")
     assert stored_rows() == {"worker": 1}
+
+
+def release_listeners(payload):
+    for run in Workflow.objects.filter(name="leaf", status="running"):
+        send_event(run, "go", payload, idempotency_key="once")
+
+
+@pytest.mark.parametrize("extension", ["json", "jsonl", "xml", "yaml"])
+def test_trees_events_and_undos_come_back_and_go_on(transactional_db, tmp_path, extension):
+    undone, waiting = flows.family.dispatch({"items": [1, "no"]}), flows.clan.dispatch({"items": [[2], [3]]})
+    drain()
+    cancel_workflow(undone)
+    release_listeners(AWKWARD)
+    before, path = every_row(), dump(tmp_path / f"runs.{extension}")
+    assert undone.undo_status == "running" and InboxEntry.objects.count() > Event.objects.count() == 2
+
+    flush()
+    assert not stored_rows()
+    load(path)
+    assert every_row() == before
+    drain()
+    assert (waiting.wait(0).status, undone.wait(0).undo_status) == ("completed", "done")
+    assert [run.state["go"] for run in Workflow.objects.filter(root_id=waiting.pk, name="leaf")] == [AWKWARD] * 2
+    assert sorted(Account.objects.values_list("name", flat=True)) == ["undone 1", "undone no"]
+    check_invariants()
+
+
+def test_a_load_takes_trees_back_to_where_they_were(transactional_db, tmp_path):
+    waiting, replacing = flows.listeners.dispatch({"items": [1, 2]}), flows.listeners.dispatch({"items": [3]})
+    drain()
+    send_event(waiting.children.earliest("pk"), "go", "dumped", idempotency_key="once")
+    unstarted = flows.clan.dispatch({"items": [[4], [5]]})
+    ahead = workflow("ahead").then(flows.pass_on).for_each("items", flows.leaf).dispatch({"item": [6]})
+    before, path = every_row(), dump(tmp_path / "runs.json")
+
+    cancel_workflow(replacing.children.get())
+    drain()
+    retry_workflow(replacing)
+    release_listeners("later")
+    drain()
+    cancel_workflow(replacing)
+    assert replacing.children.count() == 2 and InboxEntry.objects.exists()
+    load(path)
+    assert every_row() == before
+
+    drain()
+    release_listeners("again")
+    drain()
+    assert {run.wait(0).status for run in (waiting, replacing, unstarted, ahead)} == {"completed"}
+    assert [child.state["go"] for child in waiting.children.order_by("pk")] == ["dumped", "again"]
+    check_invariants()

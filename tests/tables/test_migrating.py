@@ -5,7 +5,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
-from django_queuety.models import Workflow
+from django_queuety import cancel_workflow, send_event
 from django_queuety.testing import drain
 from tests.support.databases import sql, stored_rows
 from tests.tables import flows
@@ -34,9 +34,10 @@ def schema():
 
 def run_and_delete():
     run = flows.summed.dispatch({"items": [1, "no"]})
+    flows.clan.dispatch({"items": [[1]]})
     drain()
     assert run.wait(0).status == "failed"
-    Workflow.objects.all().delete()
+    sql("DELETE FROM django_queuety_workflow WHERE parent_id IS NULL")
     assert not stored_rows()
 
 
@@ -51,7 +52,10 @@ def test_migrating_to_zero_leaves_nothing_and_forwards_works_again(empty_databas
     call_command("migrate", "django_queuety", verbosity=0)
     flows.summed.dispatch({"items": [1, "no"]})
     flows.paced.dispatch({"items": [1, 2]})
+    tree = flows.listeners.dispatch({"items": [1, 2]})
     drain()
+    send_event(tree.children.earliest("pk"), "go")
+    cancel_workflow(tree)
     flows.summed.dispatch({"items": [1]})
     call_command("migrate", "django_queuety", "zero", verbosity=0)
     assert not schema()

@@ -10,6 +10,8 @@ import pytest
 from django.apps import apps
 from django.db import connection
 
+from django_queuety.models import Step
+from django_queuety.testing import drain
 from tests.support import docs
 from tests.support.invariants import invariants  # noqa: F401
 
@@ -52,6 +54,19 @@ def install(project, transactional_db, settings, monkeypatch, worker):
     with connection.schema_editor() as editor:
         for model in reversed(models):
             editor.delete_model(model)
+
+
+@pytest.fixture
+def time_out():
+    """`time_out()` drains, lets the waits that are then open run out, and drains again."""
+
+    def time_out():
+        drain()
+        waits = Step.objects.filter(waits_for__in=("event", "approval"), deadline_us__isnull=False)
+        waits.update(deadline_us=1, wake_us=1)
+        drain()
+
+    return time_out
 
 
 class Server(ThreadingHTTPServer):

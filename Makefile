@@ -10,7 +10,7 @@ MANAGE := $(BIN)/python manage.py
 .PHONY: help demo admin test test-quick test-sqlite test-postgresql lint bench chaos postgres
 
 help:
-	@echo "make demo [SOURCE=folder-or-sitemap-url]   index a site under a real worker"
+	@echo "make demo [SOURCE=folder-or-sitemap-url]   index sites under a real worker"
 	@echo "make admin [PORT=8000]                     open the admin, with runs to look at"
 	@echo "make test [ARGS='-k retry']                the suite, on SQLite and on PostgreSQL"
 	@echo "make test-quick                            the same, without workers, subprocesses or a browser"

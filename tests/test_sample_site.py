@@ -197,7 +197,12 @@ def sample(request, manage, tmp_path):
 
 
 def query(sample, expression):
-    command = sample("shell", "--verbosity", 0, "-c", f"import json; print(json.dumps({expression}))")
+    return run_script(sample, f"import json; print(json.dumps({expression}))")
+
+
+def run_script(sample, script):
+    """The JSON that it prints."""
+    command = sample("shell", "--verbosity", 0, "-c", script)
     assert command.wait() == 0
     return json.loads(command.log)
 
@@ -236,14 +241,45 @@ def test_index_site_indexes_a_sitemap_and_fails_when_the_site_is_gone(sample, si
     failed = sample("index_site", sitemap)
     assert failed.wait(60) == 1
     assert "Status: failed" in failed.log
-    assert query(sample, "Page.objects.count()") == 5
+    assert query(sample, "Page.objects.filter(is_published=True).count()") == 5
+
+
+def test_the_demo_ends_by_itself_with_three_published_sites(sample):
+    demo = sample("index_site")
+    assert demo.wait(100) == 0
+    assert demo.log.count("(completed)") == 3 and "Approved by 'manage.py index_site', and published." in demo.log
+    counts = query(sample, "[[s.page_count, s.pages.filter(is_published=True).count()] for s in Site.objects.all()]")
+    assert len(counts) == 3 and all(stamped == published > 0 for stamped, published in counts)
+
+
+def test_nothing_is_published_before_the_approval_and_a_rejection_discards_the_drafts(sample, site, tmp_path):
+    (tmp_path / "a.html").write_text(html("Old"))
+    sources = [str(tmp_path), site.add("/sitemap.xml", urlset(site.add("/b", html("Other"))))]
+    assert sample("index_site", *sources, tmp_path).wait(60) == 0
+    (tmp_path / "a.html").write_text(html("New"))
+    script = f"""
+import json
+from django_queuety import reject_workflow
+from django_queuety.testing import drain
+from sample_site.indexer.workflows import index_site
+
+run, pages = index_site.dispatch({{"sources": {sources!r}}}), Page.objects.values_list("title", "is_published")
+drain()
+waiting = sorted(pages.all())
+reject_workflow(run)
+drain()
+print(json.dumps([waiting, sorted(pages.all())]))
+"""
+    waiting, rejected = run_script(sample, script)
+    assert rejected == [["Old", True], ["Other", True]]
+    assert waiting == sorted([*rejected, ["New", False], ["Other", False]])
 
 
 def test_showcase_gives_a_login_and_runs_to_look_at(sample):
     showcase = sample("showcase", "--port", 0)
     showcase.wait_for_log("Ctrl-C", timeout=90)
     runs = re.findall(r"Run (\d+) \((\w+)\)", showcase.log)
-    assert [status for _, status in runs] == ["completed", "completed", "completed", "failed", "running"]
+    assert [status for _, status in runs] == ["completed", "completed", "completed", "failed", "running", "running"]
     shown = dict(re.findall(r"(\w+): +(\S+)$", showcase.log, re.MULTILINE))
 
     with httpx.Client(follow_redirects=True, trust_env=False, timeout=30) as browser:
@@ -253,9 +289,11 @@ def test_showcase_gives_a_login_and_runs_to_look_at(sample):
         assert "verify_page" in listing.text
         assert browser.get(listing.url.join("/static/admin/css/base.css")).status_code == 200
 
-    failed_id = runs[3][0]
+    (failed_id, _), (waiting_id, _) = runs[3:5]
+    open_approvals = "list(Step.objects.filter(kind='approval', status='running').values_list('workflow', flat=True))"
+    assert query(sample, open_approvals) == [int(waiting_id)]
     assert sample("queuety", "retry", failed_id).wait() == 0
-    assert query(sample, f"Workflow.objects.get(pk={failed_id}).wait(25).status") == "completed"
+    wait_until(lambda: int(failed_id) in query(sample, open_approvals))
 
     children = showcase.children()
     showcase.signal_group(signal.SIGINT)

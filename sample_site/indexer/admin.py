@@ -10,6 +10,6 @@ class SiteAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 @admin.register(Page)
 class PageAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    list_display = ("title", "url", "word_count")
-    list_filter = ("site",)
+    list_display = ("title", "url", "word_count", "is_published")
+    list_filter = ("is_published", "site")
     search_fields = ("title", "text")

@@ -17,10 +17,11 @@ class Page(models.Model):
     title = models.TextField()
     text = models.TextField(blank=True)
     word_count = models.IntegerField()
-    run_id = models.BigIntegerField(help_text="The run that last indexed it.")
+    run_id = models.BigIntegerField(help_text="The run that read it.")
+    is_published = models.BooleanField(default=False, help_text="Until its run is approved, a page is a draft.")
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["site", "url"], name="indexer_page_url")]
+        constraints = [models.UniqueConstraint(fields=["run_id", "url"], name="indexer_page_url")]
 
     def __str__(self) -> str:
         return self.title

@@ -9,6 +9,7 @@ from typing import Self
 from django.conf import settings
 from django.core.management import CommandError
 
+from django_queuety import InvalidTransition, approve_workflow
 from django_queuety.models import Workflow
 
 
@@ -41,11 +42,24 @@ class LocalWorker:
             raise CommandError(f"The worker exited with status {self._process.returncode}:\n{self._log.read()[-4000:]}")
 
 
+def awaits_approval(run: Workflow) -> bool:
+    return run.steps.filter(kind="approval", status="running").exists()
+
+
 def follow(run: Workflow, worker: LocalWorker | None) -> Iterator[None]:
-    """Yield ten times a second until the run has ended, and once more after that."""
-    while run.is_live:
+    """Yield ten times a second until the run has ended or waits for approval, and once more after that."""
+    while run.is_live and not awaits_approval(run):
         if worker:
             worker.check()
         with contextlib.suppress(TimeoutError):
             run.wait(timeout=0.1)
         yield
+    yield
+
+
+def approve(run: Workflow, by: str, worker: LocalWorker | None) -> None:
+    """Approve the run if it waits for that, and follow it to its end."""
+    with contextlib.suppress(InvalidTransition):  # It has failed, or somebody else has decided.
+        approve_workflow(run, by=by)
+    for _ in follow(run, worker):
+        pass

@@ -2,7 +2,7 @@
 
 It serves Django's own files as /<behaviour>/<path>, each behaviour with a sitemap.txt:
 
-    ok        at once
+    ok        at once, as under any name that is not listed here
     after-N   after N milliseconds
     stale     with other content
     outage    two pages in three fail, until `outage` is set to False

@@ -15,7 +15,7 @@ from django.core.wsgi import get_wsgi_application
 
 from django_queuety import InvalidTransition, cancel_workflow
 from django_queuety.models import Workflow
-from sample_site.indexer.management.local_worker import LocalWorker, follow
+from sample_site.indexer.management.local_worker import LocalWorker, approve, follow
 from sample_site.indexer.management.practice_site import PracticeSite
 from sample_site.indexer.mirrors import first_mirror, verify_page
 from sample_site.indexer.models import Site
@@ -80,29 +80,32 @@ def one_off_login() -> Iterator[str]:
         user.save()
 
 
+def index(site: PracticeSite, *behaviours: str) -> Workflow:
+    return index_site.dispatch({"sources": [site.url(behaviour, "sitemap.txt") for behaviour in behaviours]})
+
+
 @contextlib.contextmanager
 def example_runs(site: PracticeSite, worker: LocalWorker) -> Iterator[dict[str, Workflow]]:
     digest = hashlib.sha256(folder.read(folder.DJANGO_PACKAGE, PAGE).content).hexdigest()
     mirrors = [site.url(name) for name in ("after-4000", "stale", "after-900", "after-1600", "after-2500")]
     racers = [site.url(f"after-{delay}") for delay in (2400, 700, 3500, 1500)]
+    indexed = index(site, "ok")
     runs = {
-        "a site, indexed": index_site.dispatch({"source": site.url("ok", "sitemap.txt")}),
+        "a site, indexed and approved": indexed,
         "a race between four mirrors": first_mirror.dispatch({"mirrors": racers, "page": PAGE}),
         "a quorum of two among five mirrors": verify_page.dispatch(
             {"mirrors": mirrors, "page": PAGE, "sha256": digest}
         ),
-        "a site that had an outage. It is back: press Retry workflow": index_site.dispatch(
-            {"source": site.url("outage", "sitemap.txt")}
-        ),
+        "two sites, of which one had an outage. It is back: press Retry workflow": index(site, "news", "outage"),
+        "three sites, which wait for your approval": index(site, "blog", "docs", "shop"),
     }
     try:
         for run in runs.values():
             for _ in follow(run, worker):
                 pass
+        approve(indexed, USERNAME, worker)
         site.outage = False
-        runs["a slow site, which takes about ten minutes"] = index_site.dispatch(
-            {"source": site.url("after-4000", "sitemap.txt")}
-        )
+        runs["a slow site, which takes about ten minutes"] = index(site, "after-4000")
         yield runs
     finally:
         # Their site goes with this command, so nothing could finish them later.

@@ -1,13 +1,33 @@
 """Handlers and shorthands for the behaviour tests."""
 
+import datetime
+import decimal
+import uuid
 from itertools import pairwise
 
 from django_queuety import PermanentError, RetryAfter, context, current_job, workflow
 from django_queuety.models import Attempt
 from django_queuety.testing import drain
 from django_queuety.units import SECOND
+from tests.support import wait_until
 
 CALLS = []
+UNUSUAL_VALUES = [
+    None,
+    False,
+    "",
+    'quote " slash \\ line\nfeed\r nul \0 😀 \ud800',
+    2**80,
+    -1.5e300,
+    decimal.Decimal("1.10"),
+    uuid.UUID(int=7),
+    datetime.datetime(2030, 1, 2, tzinfo=datetime.UTC),
+    b"\0\xff",
+    {1: "int", None: "none", "$": "dollar"},
+    {"$": "aggregate", "v": 1},
+    {"_next_step": "nowhere"},
+    [[], {}, {"a", "b"}],
+]
 
 
 def nothing(state):
@@ -44,6 +64,12 @@ def fan_out(branch=scripted, **options):
 def finished(run):
     drain()
     run.refresh_from_db()
+    return run
+
+
+def timed_out(run):
+    """Drain until the run has ended. `drain` brings no timeout of a wait nearer, so this one must be short."""
+    wait_until(lambda: not finished(run).is_live)
     return run
 
 

@@ -12,7 +12,7 @@ from importlib import import_module
 import pytest
 
 import django_queuety
-from django_queuety import conf, signals
+from django_queuety import approve_workflow, conf, reject_workflow, signals
 from django_queuety.definition.options import Options
 from django_queuety.testing import drain
 from django_queuety.worker.config import WorkerConfig
@@ -37,12 +37,31 @@ def load(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+def play_session(page):
+    """Run the page's one console session. Returns how many of its statements failed, and how many it has."""
+    [session] = docs.blocks(page, "pycon")
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(session, {}, page, None, 0))
+    return result.failed, result.attempted
+
+
 def test_the_readme_session(load, worker, tmp_path):
     load("README.md")
     worker(env={"PYTHONPATH": str(tmp_path)})
-    [session] = docs.blocks("README.md", "pycon")
-    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(session, {}, "README.md", None, 0))
-    assert (result.failed, result.attempted) == (0, 2)
+    assert play_session("README.md") == (0, 2)
+
+
+@pytest.mark.parametrize(("page", "statements"), [("children.md", 6), ("waiting.md", 9), ("undo.md", 10)])
+def test_the_opening_example(load, db, page, statements):
+    load(f"docs/{page}")
+    assert play_session(f"docs/{page}") == (0, statements)
+
+
+def test_the_approved_path_jumps_past_the_rejected_one(load, db):
+    article = load("docs/waiting.md").article
+    approved, rejected = approve_workflow(article.dispatch()), reject_workflow(article.dispatch(), comment="Too long")
+    drain()
+    assert list(approved.wait().state) == ["review", "published"]
+    assert (list(rejected.wait().state), rejected.state["reason"]) == (["review", "reason"], "Too long")
 
 
 def test_the_chord_from_celery(load, db):

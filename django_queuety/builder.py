@@ -349,6 +349,8 @@ def _member(target: Any, kind: Kind) -> _Member:
 def _child_keys(targets: Sequence[Any], input_keys: _Keys, output_keys: _Keys) -> dict[str, Any]:
     given = {"input_keys": input_keys, "output_keys": output_keys}
     settings = {name: checked(name, labels, keys) for name, keys in given.items() if keys is not None}
+    for name in (name for name, keys in settings.items() if NEXT_STEP in keys):
+        raise DefinitionError(f"{name} cannot name {NEXT_STEP!r}, which is never stored.")
     for name in settings if not isinstance(targets[0], WorkflowBuilder) else ():
         raise DefinitionError(f"{name} applies only where a step is given a workflow in place of a handler.")
     return settings

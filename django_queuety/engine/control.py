@@ -95,6 +95,8 @@ def retry(session: Session, run_id: int) -> None:
             has_retried_undos = may_have_failed and bool(operations.retry_undos(changes, [run]))
             if run.status in RETRYABLE and run.parent_id is None and operations.can_retry(step):
                 operations.retry(changes, step)
+                run.hold = Hold.KEY.value  # A later run may have had its key meanwhile, and may now be being undone.
+                undo.release_followers(changes, [step])
             elif not has_retried_undos:
                 _refuse_retry(session, step)
     except IntegrityError as error:
@@ -133,7 +135,9 @@ def decide(session: Session, run_id: int, decision: Decision, visit: int | None)
 
 def _require_waiting(changes: Changes, verb: str, step: LockedStep, kind: Waiting, otherwise: str) -> None:
     if step.run.status in LIVE and step.status == StepStatus.RUNNING and step.plan.kind is kind:
-        park(changes, [step])  # No worker may have looked at it yet.
+        # No worker may have looked at it yet, and none does while it is paused.
+        undo.release_followers(changes, [step])
+        park(changes, [step], even_if_paused=True)
         if step.running:
             return
     raise _refusal(verb, step, otherwise)

@@ -3,6 +3,7 @@
 from django_queuety import plans
 from django_queuety.conf import did_you_mean
 from django_queuety.db import Session
+from django_queuety.definition.plan import Plan
 from django_queuety.exceptions import InvalidTransition, QueuetyError
 from django_queuety.kinds.waiting import Waiting
 from django_queuety.models import Workflow
@@ -47,9 +48,20 @@ def send(session: Session, run_id: int, name: str, payload: str, key: str | None
     return True
 
 
+def _awaited(plan: Plan) -> set[str]:
+    return {name for step in plan.steps if isinstance(step.kind, Waiting) and (name := step.kind.event_name(step))}
+
+
+def _is_awaited_below(plan: Plan, name: str) -> bool:
+    children = [member.child.plan for step in plan.steps for member in step.handlers if member.child]
+    return any(name in _awaited(child) or _is_awaited_below(child, name) for child in children)
+
+
 def _check_name(run_id: int, definition: str, name: str) -> None:
-    steps = plans.read_plan(definition).steps
-    awaited = {found for step in steps if isinstance(step.kind, Waiting) and (found := step.kind.event_name(step))}
+    plan = plans.read_plan(definition)
+    awaited = _awaited(plan)
     if name not in awaited:
         hint = did_you_mean(name, sorted(awaited)) if awaited else "Its workflow has no wait_for_event step."
+        if _is_awaited_below(plan, name):
+            hint = "Its child runs do. Send it to the one that it is for."
         raise ValueError(f"Run {run_id} never waits for an event named {name!r:.200}. {hint}")

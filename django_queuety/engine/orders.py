@@ -24,7 +24,11 @@ from django_queuety.vocabulary import (
     Verb,
 )
 
-_LAST_ATTEMPT = f"FROM {ATTEMPTS} a WHERE a.job_id = j.id AND a.error_type = j.error_type ORDER BY a.id DESC LIMIT 1"
+# Without the "+ 0", PostgreSQL would look for it by walking every attempt, newest first.
+_LAST_ATTEMPT = (
+    f"FROM {ATTEMPTS} a WHERE a.id ="
+    f" (SELECT max(b.id + 0) FROM {ATTEMPTS} b WHERE b.job_id = j.id AND b.error_type = j.error_type)"
+)
 _FIRST_FAILURE = (
     f"SELECT j.id, j.error_type, j.error_message, coalesce((SELECT a.place {_LAST_ATTEMPT}), ''),"
     f" coalesce((SELECT a.traceback {_LAST_ATTEMPT}), '') FROM {JOBS} j"

@@ -15,11 +15,11 @@ from django_queuety.store.rows import LockedStep
 _MOST_CHILDREN = 100
 
 
-def park(changes: Changes, steps: list[LockedStep]) -> Reports:
+def park(changes: Changes, steps: list[LockedStep], *, even_if_paused: bool = False) -> Reports:
     """Returns the outcomes of the branches that turn out to have nothing to wait for."""
     counts, fresh_from = {}, {}
     for step in sorted(steps, key=lambda step: step.served_us):
-        if may_park(step, changes.now):
+        if may_park(step, changes.now, even_if_paused):
             count = available(step, changes.now)
             if step.plan.has_children:
                 count = _children_that_fit(changes, step, count)

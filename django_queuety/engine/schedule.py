@@ -60,9 +60,11 @@ def schedule(step: LockedStep, now: int) -> None:
         step.wake_us = step.deadline_us if step.wake_us is None else min(step.wake_us, step.deadline_us)
 
 
-def may_park(step: LockedStep, now: int) -> bool:
+def may_park(step: LockedStep, now: int, even_if_paused: bool) -> bool:
     """Whether a parked step has branches to start now."""
-    if step.status != StepStatus.RUNNING or _hold(step) or not _need(step, now).ready:
+    hold = _hold(step)
+    is_held = hold is not None and not (even_if_paused and hold is Wait.PAUSED)
+    if step.status != StepStatus.RUNNING or is_held or not _need(step, now).ready:
         return False
     return step.deadline_us is None or step.deadline_us > now
 

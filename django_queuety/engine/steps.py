@@ -75,7 +75,7 @@ def _new_step(run: LockedRun, plan: StepPlan, position: int, now: int) -> Locked
     step.number, step.visit, step.position = run.step_count, run.visits, position
     step.status, step.started_us, step.served_us = StepStatus.RUNNING.value, now, now
     # What the plan says is stored too, for those who read steps without their runs.
-    step.name, step.kind, step.handler = plan.name, plan.kind.name, plan.path
+    step.name, step.kind, step.handler = plan.name, plan.kind.name, plan.kind.handled_by(plan)
     step.mode, step.quorum, step.result_key = plan.mode, plan.quorum, plan.result_key
     step.streams, step.batch_size = plan.options.stream_results, plan.options.batch_size
     step.state_bytes = None if plan.kind.is_internal else run.contents.size

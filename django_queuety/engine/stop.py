@@ -82,6 +82,8 @@ def is_expiring(step: LockedStep, now: int) -> bool:
 
 
 def _end_waiting(changes: Changes, step: LockedStep, **values: object) -> None:
+    if step.requeued and step.plan.has_children:  # A retry has made them due, and their children have not heard of it.
+        changes.outbox.post_to_children(step, changes.jobs.requeued_indexes(step), Verb.CANCEL)
     if step.requeued:
         changes.jobs.update_requeued(step, due_us=None, **values)
     changes.jobs.update_all(range(step.job_id(step.next_index), step.job_id(step.expanded)), **values)

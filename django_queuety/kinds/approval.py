@@ -32,6 +32,10 @@ class Approval(Waiting):
     def missing(self, plan: StepPlan) -> str:
         return "Nobody approved or rejected it"
 
+    def handled_by(self, plan: StepPlan) -> str:
+        """Its own permission, if it has one. With that in the row, an index finds what a user may decide."""
+        return plan.settings["permission"] or ""
+
     def output_of(self, plan: StepPlan, decision: Decision) -> Entries:
         result = codec.encode(decision._asdict() | {"at": timezone.now()}, "the decision")
         return self.output_for(plan, result, None if decision.approved else plan.settings["on_reject"])

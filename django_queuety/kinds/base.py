@@ -152,6 +152,10 @@ class Kind:
             count += f", and max_failures allows {tolerated:,}"
         return f"{count}. Branch {job_ids.index_of(first.job_id)}: {cause}"
 
+    def handled_by(self, plan: StepPlan) -> str:
+        """For `Step.handler`: the path of its first handler, or the name of its first child workflow."""
+        return plan.path
+
     def title(self, step: "Step") -> str:
         """The step's name on a page. It must tell the row from others of the same visit."""
         return step.name

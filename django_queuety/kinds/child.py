@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from django_queuety import codec
 from django_queuety.codec import Entries, aggregates
-from django_queuety.definition.plan import ChildPlan, StepPlan
+from django_queuety.definition.plan import ChildPlan, Plan, StepPlan
 from django_queuety.kinds.base import CannotOpen, Output
 
 if TYPE_CHECKING:
@@ -58,12 +58,22 @@ def output_of(step: "LockedStep", index: int, last_state: Entries) -> str:
     return codec.as_value(given) if step.plan.kind.output is Output.VALUE else codec.join_state(given)
 
 
+def _result_keys(plan: Plan) -> set[str]:
+    """Where a run's fan-outs put their aggregates, with those of the children that merge into its state."""
+    keys = set()
+    for step in plan.steps:
+        if step.kind.output is Output.VALUE:
+            keys.add(codec.encode(step.result_key))
+        else:
+            keys.update(*(_result_keys(member.child.plan) for member in step.handlers if member.child))
+    return keys
+
+
 def _changed_entries(step: "LockedStep", index: int, last_state: Entries) -> Entries:
     [item] = step.items(index, index + 1)
     first = first_state(step, index, item)
     # A project's own dict can look like an aggregate, so a copy counts as one only under a fan-out's key.
-    fan_outs = (plan for plan in child_plan(step, index).plan.steps if plan.kind.output is Output.VALUE)
-    result_keys = {codec.encode(plan.result_key) for plan in fan_outs}
+    result_keys = _result_keys(child_plan(step, index).plan)
     return {
         key: value
         for key, value in last_state.items()

@@ -164,7 +164,9 @@ TREES_AND_UNDO = [
     migrations.AddIndex(
         "step",
         models.Index(
-            fields=["id"], condition=models.Q(kind="approval", status="running"), name="queuety_step_approval"
+            fields=["handler", "id"],
+            condition=models.Q(kind="approval", status="running"),
+            name="queuety_step_approval",
         ),
     ),
     migrations.AddIndex("workflow", where_set("queuety_run_parent", "parent", "id", column="parent")),
@@ -287,6 +289,18 @@ class Migration(migrations.Migration):
             [("step_id", models.BigIntegerField(primary_key=True, serialize=False)), ("jobs", models.IntegerField())],
             options={"base_manager_name": "dumped", "default_permissions": ()},
             managers=[("dumped", models.Manager())],
+        ),
+        migrations.CreateModel(
+            "Approval",
+            [],
+            options={
+                "proxy": True,
+                "verbose_name": "approval",
+                "verbose_name_plural": "approvals",
+                "default_permissions": (),
+            },
+            bases=("django_queuety.step",),
+            managers=[("objects", VisitManager()), ("every", models.Manager())],
         ),
         *TREES_AND_UNDO,
         *INBOX_AND_EVENTS,

@@ -62,7 +62,7 @@ class Step(Timed):
     name = ExactCharField(_("name"), max_length=255)
     kind = ExactCharField(_("kind"), max_length=16, choices=kinds.choices)
     status = ExactCharField(_("status"), max_length=16, choices=StepStatus.choices)
-    handler = ExactTextField(_("handler"))  # The first one, for `parallel`.
+    handler = ExactTextField(_("handler"))  # See `Kind.handled_by`.
     mode = ExactCharField(_("mode"), max_length=16)
     quorum = models.IntegerField(_("quorum"), null=True)
     result_key = ExactCharField(max_length=300, blank=True)
@@ -138,7 +138,9 @@ class Step(Timed):
                 condition=Q(undo_mark__isnull=False),
                 name="queuety_step_undo",
             ),
-            models.Index(fields=["id"], condition=Q(kind="approval", status="running"), name="queuety_step_approval"),
+            models.Index(
+                fields=["handler", "id"], condition=Q(kind="approval", status="running"), name="queuety_step_approval"
+            ),
         ]
 
     def __str__(self) -> str:
@@ -182,3 +184,13 @@ class Step(Timed):
         if self.winner_index is None:
             return None
         return self.jobs.get(pk=self.job_id(self.winner_index))
+
+
+class Approval(Step):
+    """A step, under the name that gives approvals a list of their own in the admin."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("approval")
+        verbose_name_plural = _("approvals")
+        default_permissions = ()

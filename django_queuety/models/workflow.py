@@ -64,7 +64,7 @@ class Workflow(models.Model):
     revision = models.BigIntegerField()  # Drawn at random whenever the definition or the state changes.
 
     # A child run has these. A foreign key of the database would lock the parent for every child.
-    parent = models.ForeignKey(
+    parent: "models.ForeignKey[Workflow | None, Workflow | None]" = models.ForeignKey(
         "self", models.DO_NOTHING, null=True, blank=True, related_name="children", db_constraint=False, db_index=False
     )
     root_id = models.BigIntegerField(null=True)  # The run at the top of its tree.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from django_queuety import codec
+from django_queuety import codec, db
 from django_queuety.definition import handlers
 from django_queuety.definition.handlers import Handler
 from django_queuety.engine.messages import Assignment
@@ -17,6 +17,8 @@ from django_queuety.runner.failures import Unimportable
 from django_queuety.runner.updates import store_update
 
 _DELIVERY = Handler(deliver, "", None, False)
+# Building this through the ORM would cost many times what the rest of an undo does.
+_READ_JOB = f"SELECT stored_item, stored_output FROM {Job._meta.db_table} WHERE id = :job"
 
 
 class Work:
@@ -63,7 +65,8 @@ class Work:
 
     def read_job(self, job_id: int) -> tuple[str, str | None]:
         """The stored item and output of another job of the run."""
-        return Job.objects.values_list("stored_item", "stored_output").get(pk=job_id)
+        [(item, output)] = db.borrow().query(_READ_JOB, job=job_id)
+        return item, output
 
     def arguments(self, index: int, item: str) -> tuple[Any, ...]:
         return self.kind.arguments(self, index, item)

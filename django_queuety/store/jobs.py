@@ -102,6 +102,12 @@ class Jobs:
     def update_all(self, ids: Iterable[int], **same: object) -> None:
         self.update(("id",), zip(ids), **same)
 
+    def requeued_indexes(self, step: LockedStep) -> list[int]:
+        """The branches that wait to run again."""
+        self.write()
+        rows = self._session.query(f"SELECT id FROM {JOBS} WHERE step_id = :step AND due_us IS NOT NULL", step=step.id)
+        return [job_ids.index_of(job_id) for (job_id,) in rows]
+
     def update_requeued(self, step: LockedStep, **same: object) -> None:
         """Update every job of the step that waits to run again, also those that this transaction has requeued."""
         self._requeued_updates[tuple(same.items())].append(step.id)

@@ -16,14 +16,17 @@ class SkippingClock:
 
     def skip(self) -> bool:
         """Jump to the next moment at which something happens by itself. False if there is none."""
-        # A parent's deadline is not worth a jump: its children may be waiting for the test to send an event.
-        steps = Step.every.filter(wake_us__isnull=False).exclude(_AWAITING_OTHERS).exclude(waits_for=Wait.CHILDREN)
+        steps = Step.every.filter(wake_us__isnull=False).exclude(_AWAITING_OTHERS)
+        wakes = steps.order_by("wake_us").values_list("wake_us", flat=True)
         moments = [
-            *steps.order_by("wake_us").values_list("wake_us", flat=True)[:1],
+            *wakes.exclude(waits_for=Wait.CHILDREN)[:1],
             *RateLimit.objects.filter(line_us__gt=0).order_by("line_us").values_list("line_us", flat=True)[:1],
         ]
         if not moments:
             return False
+        # A parent's deadline alone is not worth a jump, since its children may be waiting for the test to send an
+        # event. But no jump passes it.
+        moments += wakes.filter(waits_for=Wait.CHILDREN)[:1]
         span = max(0, min(filter(None, moments)) - self._real_now() - self._session.skew_us)
         self._move_timeouts(span)
         self._session.skew_us += span

@@ -43,6 +43,13 @@ def from_another_schema(run):
     sql("RESET search_path")
 
 
+def in_thread(delete, run):
+    try:
+        delete(run)
+    finally:
+        connections.close_all()
+
+
 def waiting_tree():
     """Two children and three grandchildren, one of which has an event and an inbox entry."""
     run = flows.clan.dispatch({"items": [[1, 2], [3]]})
@@ -103,16 +110,10 @@ def test_an_atomic_job_of_a_deleted_run_commits_nothing(probe, worker):
 def test_a_deletion_takes_the_rows_that_were_added_while_it_waited(transactional_db):
     run = flows.summed.dispatch({"items": [1, 2]})
 
-    def delete():
-        try:
-            by_instance(run)
-        finally:
-            connections.close_all()
-
     with ThreadPoolExecutor(1) as pool:
         with transaction.atomic():
             Workflow.objects.select_for_update().get()
-            deleted = pool.submit(delete)
+            deleted = pool.submit(in_thread, by_instance, run)
             wait_until(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
             drain()
             assert connection.in_atomic_block and Step.every.count() == 2
@@ -183,13 +184,17 @@ def test_a_child_that_sql_deletes_is_a_failed_branch_and_a_retry_replaces_it(db,
     assert run.wait(0).status == "completed"
 
 
+def tick_until_a_child_is_asked():
+    engine = Engine(database.borrow(), 0, InlineWorker(1, 1))
+    wait_until(lambda: engine.tick({}) and InboxEntry.objects.filter(token__isnull=False).exists())
+
+
 @pytest.mark.parametrize("operate", [retry_workflow, cancel_workflow])
 def test_a_child_that_is_deleted_with_a_question_unread_still_answers(db, operate):
     run = flows.family.dispatch({"items": ["no"]})
     drain()
     operate(run)
-    engine = Engine(database.borrow(), 0, InlineWorker(1, 1))
-    wait_until(lambda: engine.tick({}) and InboxEntry.objects.filter(token__isnull=False).exists())
+    tick_until_a_child_is_asked()
     assert run.children.get().question is None
     by_sql(run.children.get())
     drain()
@@ -209,3 +214,19 @@ def test_deleting_trees_under_a_busy_worker_leaves_nothing_and_harms_nothing(wor
     assert flows.family.dispatch({"items": [1, 2]}).wait(PATIENCE).status == "completed"
     assert working.stop() == 0
     assert not any(word in working.log for word in ("Traceback", "Lost the database", "deadlock"))
+
+
+@pytest.mark.postgresql
+def test_a_question_that_is_posted_while_its_child_is_deleted_gets_an_answer(transactional_db):
+    run = flows.family.dispatch({"items": ["no"]})
+    drain()
+    child = retry_workflow(run).children.get()
+
+    with ThreadPoolExecutor(1) as pool:
+        with transaction.atomic():
+            tick_until_a_child_is_asked()
+            deleted = pool.submit(in_thread, by_sql, child)
+            wait_until(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        deleted.result(PATIENCE)
+    drain()
+    assert "WorkflowDeleted" in run.wait(0).error

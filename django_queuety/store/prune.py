@@ -123,7 +123,7 @@ def prune(session: Session, runs: QuerySet[Workflow], *, failed_undos: bool = Fa
     """Delete the trees of the `deletable` among `runs`, and yield after each transaction."""
     roots, after = deletable(runs, failed_undos=failed_undos), 0
     yield from sweep(session)
-    while ids := _patiently(session, partial(_next_ids, roots, after)):
+    while ids := _patiently(session, partial(_next_ids, runs, after)):
         after = ids[-1]
         for group in _groups(_patiently(session, partial(_measure, ids))):
             if group.fit:
@@ -159,8 +159,10 @@ def _rows_of(ids: list[int], using: str) -> QuerySet[Workflow]:
     return QuerySet(Workflow, using=using).filter(pk__in=ids).only("pk")
 
 
-def _next_ids(roots: QuerySet[Workflow], after: int) -> list[int]:
-    return list(roots.filter(pk__gt=after).order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS])
+def _next_ids(runs: QuerySet[Workflow], after: int) -> list[int]:
+    """It does not ask `deletable` yet, because the database might then read whole tables for every batch."""
+    ended_roots = runs.filter(root_id=None, status__in=DELETABLE, pk__gt=after)
+    return list(ended_roots.order_by("pk").values_list("pk", flat=True)[:BATCH_RUNS])
 
 
 def _measure(root_ids: list[int]) -> list[_Trees]:
@@ -200,7 +202,7 @@ def _bury_trees(session: Session, roots: QuerySet[Workflow], ids: list[int]) -> 
     root_of = {root_id: root_id for root_id in ids}
     root_of.update(Workflow.objects.filter(root_id__in=ids).values_list("pk", "root_id"))  # type: ignore[arg-type]
     in_use = {root_of[run_id] for run_id in root_of.keys() - _lock(session, list(root_of))}
-    # Asked again under the locks: a run may have been retried since it was chosen.
+    # Asked under the locks: a run may have been retried since it was chosen.
     going = set(roots.filter(pk__in=set(ids) - in_use).values_list("pk", flat=True))
     return _bury(session, [run_id for run_id, root_id in root_of.items() if root_id in going])
 

@@ -41,15 +41,23 @@ def load_plan(text: str) -> Plan:
 
 
 def _resolve_workflow(document: Document) -> Plan:
-    steps = tuple(resolve(step, document["options"]) for step in document["steps"])
+    is_awaited = document.get("is_awaited", False)
+    awaits_children = is_awaited or _has_undo(document)
+    steps = tuple(resolve(step, document["options"], awaits_children=awaits_children) for step in document["steps"])
     on_failure = document["on_failure"] and resolve(document["on_failure"], document["options"])
-    plan = Plan(steps, on_failure, document.get("undo_on_failure", False))
+    plan = Plan(steps, on_failure, document.get("undo_on_failure", False), is_awaited)
     for step in steps:
         for setting in step.kind.jump_settings:
             if (target := step.settings[setting]) is not None and target not in plan.positions:
                 hint = did_you_mean(target, plan.positions)
                 raise DefinitionError(f"Step {step.name!r}: {setting} names no step: {target!r}. {hint}")
     return plan
+
+
+def _has_undo(document: Document) -> bool:
+    steps = document["steps"]
+    children = (entry["workflow"] for step in steps for entry in step["handlers"] if "workflow" in entry)
+    return any(step.get("undo") for step in steps) or any(map(_has_undo, children))
 
 
 @lru_cache(maxsize=256)
@@ -97,14 +105,14 @@ def reconfigure(text: str) -> str:
     return fresh
 
 
-def resolve(step: Document, inherited: Layer) -> StepPlan:
-    """`inherited` holds the workflow's options."""
+def resolve(step: Document, inherited: Layer, *, awaits_children: bool = False) -> StepPlan:
+    """`inherited` holds the workflow's options. For `awaits_children`, see `Plan.is_awaited`."""
     name, kind = step["name"], kinds.named(step["kind"])
     if kind is kinds.UNKNOWN:
         raise DefinitionError(f"Step {name!r} is of the unknown kind {step['kind']!r}.")
     settings = {key: value for key, value in step.items() if key not in _COMMON_KEYS}
     members = tuple(
-        _resolve_child(step, kind, entry, inherited)
+        _resolve_child(step, kind, entry, inherited, awaits_children)
         if "workflow" in entry
         else _resolve_handler(step, kind, entry, inherited, step["options"])
         for entry in step["handlers"] or [_NO_HANDLER]
@@ -119,7 +127,7 @@ def resolve(step: Document, inherited: Layer) -> StepPlan:
     return replace(plan, reducer=_resolve_reducer(step, plan, inherited), undo=_resolve_undo(step, plan, inherited))
 
 
-def _resolve_child(step: Document, kind: Kind, entry: Document, inherited: Layer) -> HandlerPlan:
+def _resolve_child(step: Document, kind: Kind, entry: Document, inherited: Layer, is_awaited: bool) -> HandlerPlan:
     """The step has no jobs, so the options of jobs do not fit it. A reducer still takes two of them."""
     unfit = STEP_OPTIONS.difference(_PLACING if step.get("reducer") else ())
     for name in step["options"].keys() & unfit:
@@ -127,7 +135,8 @@ def _resolve_child(step: Document, kind: Kind, entry: Document, inherited: Layer
             f"Step {step['name']!r}: {name} does not apply to a workflow. Set it on the steps of {entry['path']!r}."
         )
     fitting = {"concurrency": CHILDREN_AT_ONCE} | {name: inherited[name] for name in inherited.keys() - unfit}
-    child = ChildPlan(entry["path"], dump(entry["workflow"]), _resolve_workflow(entry["workflow"]))
+    document = entry["workflow"] | ({"is_awaited": True} if is_awaited else {})
+    child = ChildPlan(entry["path"], dump(document), _resolve_workflow(document))
     return replace(_resolve_handler(step, kind, entry, fitting, step["options"]), child=child)
 
 
@@ -140,9 +149,9 @@ def _resolve_reducer(step: Document, plan: StepPlan, inherited: Layer) -> StepPl
 
 
 def _resolve_undo(step: Document, plan: StepPlan, inherited: Layer) -> StepPlan | None:
-    """A step of child runs has an undo if they have one. One undo that fails does not stop those beside it."""
+    """A step of child runs has an undo if they are awaited. One undo that fails does not stop those beside it."""
     kind = undo_kind(plan.kind)
-    if any(member.child and member.child.plan.has_undo for member in plan.handlers):
+    if any(member.child and member.child.plan.awaits_handlers for member in plan.handlers):
         options = Options(concurrency=plan.options.concurrency, fail_fast=False)
         return StepPlan(plan.name, kind, (replace(plan.handler(0), options=options),))
     if not step.get("undo"):

@@ -77,6 +77,13 @@ class StepPlan:
         return self.handlers[0].child is not None
 
     @cached_property
+    def has_undo(self) -> bool:
+        """Whether `undo` can take anything back. For children with no undo, it only waits for their handlers."""
+        if self.has_children:
+            return any(member.child and member.child.plan.has_undo for member in self.handlers)
+        return self.undo is not None
+
+    @cached_property
     def is_parked(self) -> bool:
         """Whether its branches wait for something other than a worker."""
         return self.kind.waits_for is not None or self.has_children
@@ -111,12 +118,18 @@ class Plan:
     steps: tuple[StepPlan, ...]
     on_failure: StepPlan | None
     undo_on_failure: bool = False
+    is_awaited: bool = False  # It is a child in a tree with an undo, which must not overtake this run's handlers.
     unreadable: str = ""  # If set, it has no steps, and this says why.
 
     @cached_property
     def has_undo(self) -> bool:
         """Whether cancelling a run can have anything to undo, in it or in its children."""
-        return any(step.undo for step in self.steps)
+        return any(step.has_undo for step in self.steps)
+
+    @property
+    def awaits_handlers(self) -> bool:
+        """Whether a cancelled run keeps track of its handlers until they have stopped."""
+        return self.has_undo or self.is_awaited
 
     @cached_property
     def has_children(self) -> bool:

@@ -19,6 +19,7 @@ from django_queuety.store.tables import RUNS
 from django_queuety.vocabulary import LIVE, WORK_READY, Hold, Question, RunStatus
 
 _FEW_CHILDREN = 20  # The children of a wider step stand in `BULK_LINES`.
+_BEING_UNDONE = f"SELECT 1 FROM {RUNS} WHERE undo_status = 'running' AND name = :name AND unique_key = :key LIMIT 1"
 
 
 class NewRun(NamedTuple):
@@ -49,7 +50,7 @@ def start(changes: Changes, new: NewRun) -> LockedRun:
     run.contents = Contents(new.definition, new.state)
     if new.parent:
         _link(run, new.parent)
-    if new.unique_key and run.contents.plan.has_undo:
+    if new.unique_key and (run.contents.plan.has_undo or _is_key_being_undone(changes.session, new)):
         run.hold = Hold.KEY.value  # A worker first looks for an earlier run with the key that is being undone.
 
     step = new_visit(run, 0, changes.now + new.delay_us)
@@ -58,6 +59,11 @@ def start(changes: Changes, new: NewRun) -> LockedRun:
     changes.add_run(step)
     changes.hints.add(WORK_READY)
     return run
+
+
+def _is_key_being_undone(session: Session, new: NewRun) -> bool:
+    """The earlier run may have undos although this one has none, as after a deploy."""
+    return bool(session.query(_BEING_UNDONE, name=new.name, key=new.unique_key))
 
 
 def _link(run: LockedRun, parent: Parent) -> None:

@@ -14,8 +14,8 @@ _EXPIRY_SLICE = 10_000  # Rows made in one transaction, so that it holds no lock
 def abandon(changes: Changes, step: LockedStep, status: JobStatus) -> None:
     """Give `status` to every branch with a row that has not ended. Late results will find no lease."""
     # No undo may overtake a handler. An atomic handler that has not committed by now never will.
-    is_undone = step.run.contents.plan.has_undo if status == JobStatus.CANCELLED else step.plan.undo is not None
-    _stop_running(changes, step, awaited=is_undone and not step.atomic)
+    is_awaited = step.run.contents.plan.awaits_handlers if status == JobStatus.CANCELLED else step.plan.has_undo
+    _stop_running(changes, step, awaited=is_awaited and not step.atomic)
     for token in step.live_leases.owners():
         held = step.live_leases.held(token)
         changes.jobs.update_all(map(step.job_id, held), status=status.value, finished_us=changes.now)

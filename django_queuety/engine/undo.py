@@ -16,7 +16,7 @@ from django_queuety.store.contents import NOT_READ
 from django_queuety.store.rows import LOCKED_COLUMNS, LockedRun, LockedStep
 from django_queuety.store.tables import JOBS, RUNS, STEPS_WITH_RUNS
 from django_queuety.units import SECOND
-from django_queuety.vocabulary import Hold, JobStatus, StepStatus, UndoMark, UndoStatus, Verb
+from django_queuety.vocabulary import Hold, JobStatus, RunStatus, StepStatus, UndoMark, UndoStatus, Verb
 
 _SLICE = 10_000  # The branches that are looked at for one undo step. A wider visit gets several, one after another.
 _ALL_UNDONE = -1  # As `undo_number`. No step has a number so low.
@@ -42,7 +42,8 @@ class _Turn(NamedTuple):
 
 def begin(changes: Changes, run: LockedRun) -> None:
     """Undo the run as a whole, if it has any undo. `go_on` does the work."""
-    if run.is_undone or not run.contents.plan.has_undo:
+    plan = run.contents.plan
+    if run.is_undone or not (plan.awaits_handlers if run.status == RunStatus.CANCELLED else plan.has_undo):
         return
     run.undo_number, run.undo_status = run.step_count, UndoStatus.RUNNING.value
     step = changes.current_step(run)
@@ -57,7 +58,7 @@ def after_settling(changes: Changes, step: LockedStep) -> None:
     """Deal with the branches that a step has succeeded without."""
     if step.plan.has_children and any(one.child and one.child.plan.has_children for one in step.plan.handlers):
         changes.outbox.post_to_failed_children(step, Verb.DISMISS)
-    if step.plan.undo and step.plan.needed and step.next_index > step.succeeded:
+    if step.plan.has_undo and step.plan.needed and step.next_index > step.succeeded:
         step.undo_mark, step.run.undo_status = UndoMark.LOSERS.value, UndoStatus.RUNNING.value
 
 
@@ -116,7 +117,7 @@ def _turn_of(visit: LockedStep) -> _Turn:
 
 def _claimed(visit: LockedStep) -> int:
     """How many of its first branches can need an undo."""
-    return visit.next_index if visit.plan.undo else 0
+    return visit.next_index if visit.plan.has_undo or (visit.plan.undo and not visit.settled) else 0
 
 
 def _open(changes: Changes, turns: list[_Turn]) -> None:
@@ -138,7 +139,7 @@ def _open(changes: Changes, turns: list[_Turn]) -> None:
 def _needs_undo(visit: LockedStep, status: str, has_run: bool | None) -> bool:
     """A race that was won has its losers undone at once, and only its winners later. So none is undone twice."""
     if status == JobStatus.SUCCEEDED:
-        return visit.undo_mark != UndoMark.LOSERS
+        return visit.plan.has_undo and visit.undo_mark != UndoMark.LOSERS
     if visit.settled and visit.plan.needed and visit.undo_mark != UndoMark.LOSERS:
         return False
     return bool(has_run) or visit.plan.has_children

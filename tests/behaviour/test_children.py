@@ -138,6 +138,14 @@ def test_output_keys_can_name_an_aggregate(width, options):
 
 
 @pytest.mark.parametrize("width", [2, 150])
+def test_an_aggregate_that_came_from_a_grandchild_is_not_given_back_unasked(width):
+    inner = workflow("inner").for_each("item", echo, "found")
+    middle = workflow("middle").then(inner, output_keys=["found"])
+    run = finished(over(middle).dispatch({"items": [list(range(width))]}))
+    assert outputs(run.state["out"]) == [{}]
+
+
+@pytest.mark.parametrize("width", [2, 150])
 def test_a_child_reads_its_parents_aggregate(handler, width):
     @handler
     def add_up(state):
@@ -346,6 +354,16 @@ def test_an_early_win_cancels_the_losers_all_the_way_down():
     assert finished(run).state["out"]["winner"]["output"] == {"go": "won"}
     assert statuses(run) == ["superseded", "succeeded", "superseded"]
     assert statuses_of("child") == statuses_of("waiting") == ["cancelled", "completed", "cancelled"]
+
+
+def test_a_deadline_cancels_the_unfinished_children_all_the_way_down():
+    child = workflow("child").then(workflow("sleeper").sleep(until_key="item"))
+    now = datetime.datetime.now(datetime.UTC)
+    items = [now, now + datetime.timedelta(days=1)]
+    run = finished(over(child, deadline=3600, max_failures=1).dispatch({"items": items}))
+    assert counts(run) == ("completed", 1, 1)
+    assert run.state["out"]["failures"][0]["error_type"] == "DeadlineExceeded"
+    assert statuses_of("child") == statuses_of("sleeper") == ["completed", "cancelled"]
 
 
 @pytest.mark.parametrize(("options", "width", "at_once"), [({"concurrency": 2}, 5, 2), ({}, 1003, 1000)])

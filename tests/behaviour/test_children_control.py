@@ -286,6 +286,19 @@ def test_operations_in_quick_succession_arrive_in_order(operations, status):
     assert {each.status for each in Workflow.objects.all()} == {status}
 
 
+@pytest.mark.parametrize(("operation", "status"), [(pause_workflow, "paused"), (cancel_workflow, "cancelled")])
+def test_an_operation_straight_after_a_retry_reaches_the_retried_children(operation, status):
+    run = failed_with_a_held_child()
+    mend()
+    finished(operation(retry_workflow(run)))
+    assert taken() == []
+    if status == "paused":
+        open_gates()
+        assert finished(resume_workflow(run)).status == "completed"
+    else:
+        assert {each.status for each in Workflow.objects.all()} == {"cancelled"}
+
+
 def test_a_rolled_back_cancel_reaches_no_child():
     run = waiting_tree()
     with transaction.atomic():

@@ -55,6 +55,7 @@ MISTAKES = [
     (lambda: EMPTY.then(CHILD, input_keys="tenant"), "input_keys must be a list"),
     (lambda: EMPTY.then(CHILD, output_keys=[1]), "output_keys must be a list"),
     (lambda: EMPTY.then(CHILD, output_keys=[""]), "output_keys must be"),
+    (lambda: EMPTY.then(CHILD, output_keys=["_next_step"]), "_next_step"),
     (lambda: EMPTY.for_each("items", CHILD, input_keys=["item"]), "cannot name 'item'"),
     (lambda: EMPTY.for_each("items", CHILD, input_keys=["index"]), "cannot name 'index'"),
     (lambda: workflow("w", input_keys=["a"]), "Only then"),

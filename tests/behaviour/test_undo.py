@@ -35,6 +35,7 @@ from tests.behaviour.journal import (
     in_both_styles,
     mend,
     over,
+    statuses_of,
     taken,
     undo,
     undo_item,
@@ -441,11 +442,22 @@ def test_a_dispatch_with_the_unique_key_of_a_run_being_undone_starts_once_that_h
     assert (finished(new).status, taken()) == ("completed", ["put off", "undo a", "a"])
 
 
+def test_a_new_definition_with_no_undo_waits_for_the_old_runs_undo_too():
+    cancel_workflow(stopped(chain("w", "a", "b", undo=undo), unique_key=1))
+    finished(chain("w", "new").dispatch(unique_key=1))
+    assert taken() == ["undo b", "undo a", "new"]
+
+
 def test_an_undo_that_has_failed_holds_no_unique_key():
     BROKEN.add("undo a")
     flow = chain("w", "a", undo=undo)
     cancel_workflow(stopped(flow, unique_key=1))
     assert (finished(flow.dispatch(unique_key=1)).status, taken()) == ("completed", ["undo a", "a"])
+
+
+def test_a_run_with_a_free_unique_key_can_be_decided_at_once():
+    flow = workflow("w").wait_for_approval("review").then(work, "a", undo=undo)
+    assert finished(approve_workflow(flow.dispatch(unique_key=1))).status == "completed"
 
 
 # Races.
@@ -615,6 +627,12 @@ def test_losing_children_that_had_completed_are_undone():
     assert (run.status, run.undo_status, undos()) == ("completed", "done", [f"b:{loser}", f"a:{loser}"])
 
 
+def test_children_that_a_deadline_cancelled_are_undone_once():
+    run = stopped(over(BOOKING.sleep(7200), deadline=3600, max_failures=1), {"items": ["x"]})
+    assert (statuses_of("booking"), sorted(UNDONE_OUTPUTS)) == (["cancelled"], ["a:x", "b:x"])
+    assert (finished(cancel_workflow(run)).undo_status, taken()) == ("done", [])
+
+
 def test_the_failed_undo_of_a_loser_inside_a_child_is_retried_on_that_child():
     child = race()
     BROKEN.add("undo fan:a")
@@ -693,6 +711,16 @@ def test_the_undo_of_a_race_inside_a_child_is_waited_for_by_a_cancel_from_above(
     assert (run.undo_status, "first" in UNDONE_OUTPUTS) == ("failed", False)
     mend()
     assert (finished(retry_workflow(run)).undo_status, undos()) == ("done", ["fan:a", "fan:b", "first"])
+
+
+def test_a_failed_run_is_not_retried_beside_the_undo_of_a_later_run_with_its_unique_key():
+    flow = chain("w", "a", "b", "c", undo=undo)
+    BROKEN.add("a")
+    first = stopped(flow, unique_key=1)
+    mend()
+    cancel_workflow(stopped(flow, unique_key=1))
+    finished(retry_workflow(first))
+    assert taken() == ["undo c", "undo b", "undo a", "a", "b", "c"]
 
 
 def test_a_run_cancelled_while_it_waits_for_an_earlier_undo_does_not_let_the_next_one_pass():

@@ -163,6 +163,13 @@ def test_only_a_sleeping_run_can_be_woken():
             wake_workflow(run)
 
 
+@pytest.mark.parametrize(("operate", "flow"), [(wake_workflow, workflow("w").sleep(DAY)), (approve_workflow, REVIEW)])
+def test_a_paused_run_that_is_woken_or_approved_stays_paused(operate, flow):
+    run = flow.then(work, "after").dispatch()
+    assert (finished(operate(pause_workflow(run))).status, taken()) == ("paused", [])
+    assert finished(resume_workflow(run)).status == "completed"
+
+
 # Events.
 
 
@@ -275,6 +282,11 @@ def test_a_name_that_the_run_never_waits_for_is_refused():
     for run, name in ((REVIEW.dispatch(), "review"), (PAYMENT.dispatch(), "\0"), (PAYMENT.dispatch(), "")):
         with pytest.raises(ValueError, match="never waits"):
             send_event(run, name)
+
+
+def test_an_event_for_a_child_is_refused_by_its_parent_which_says_where_it_belongs():
+    with pytest.raises(ValueError, match="child"):
+        send_event(over(PAYMENT).dispatch({"items": [0]}), "paid")
 
 
 def test_a_run_holds_about_a_thousand_unread_events():

@@ -175,6 +175,16 @@ def exercise(worker):
     return measured
 
 
+def test_no_statement_scans_a_table_or_costs_more_on_full_ones(driver, multiply):  # noqa: F811
+    veteran = driver()
+    empty = exercise(veteran)
+    assert not empty.scans, "\n".join(set(empty.scans))
+    waiting = workflow("w").wait_for_event("go", timeout=3600).dispatch()
+    veteran.settle()
+    multiply(waiting, 10_000, jobs=1)
+    assert_no_dearer(exercise(veteran), empty)  # It made its plans while the tables were empty.
+
+
 @pytest.mark.parametrize(
     "flow",
     [

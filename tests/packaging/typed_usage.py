@@ -131,6 +131,7 @@ def correct_children(child: WorkflowBuilder, job: Job) -> None:
         .for_each("pages", child, input_keys=["site"], output_keys=["summary"], concurrency=10, reducer_class=Summary)
     )
     run = flow.dispatch()
+    assert_type(run.parent, Workflow | None)
     assert_type(run.children.get(), Workflow)
     assert_type(job.child, Workflow | None)
 

@@ -250,6 +250,18 @@ def test_an_undo_waits_for_its_handler_and_gets_the_late_result(worker, probe):
     assert names(probe, undone(plain))[-2:] == ["end", "undo begin"]
 
 
+def test_a_parents_undo_waits_for_the_handlers_of_children_that_have_no_undo(worker, probe):
+    worker()
+    run = workflow("w").then(begin, undo=undo_begin).for_each("items", ACTOR).dispatch({"items": ["watch gate"]})
+    probe.wait_for("start")
+    cancel_workflow(run)
+    probe.wait_for("cancelled")
+    another_run_completes()
+    probe.open()
+    undone(run)
+    assert [event["event"] for event in probe.events()][-2:] == ["end", "undo begin"]
+
+
 def test_an_undo_waits_for_a_handler_that_timed_out(worker, probe):
     command = worker("--grace", 600)
     neighbour = fan_out(["own_gate"])  # While it runs, the process that it shares with the others is not killed.

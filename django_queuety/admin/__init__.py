@@ -4,15 +4,22 @@ from typing import Any
 
 from django.contrib import admin
 
+from django_queuety.admin.approvals import ApprovalAdmin
 from django_queuety.admin.jobs import JobAdmin
 from django_queuety.admin.runs import WorkflowAdmin
 from django_queuety.admin.steps import StepAdmin
 from django_queuety.admin.workers import WorkerAdmin
-from django_queuety.models import Job, Step, Worker, Workflow
+from django_queuety.models import Approval, Job, Step, Worker, Workflow
 
-__all__ = ["JobAdmin", "StepAdmin", "WorkerAdmin", "WorkflowAdmin", "register"]
+__all__ = ["ApprovalAdmin", "JobAdmin", "StepAdmin", "WorkerAdmin", "WorkflowAdmin", "register"]
 
-_ADMINS: dict[Any, Any] = {Workflow: WorkflowAdmin, Step: StepAdmin, Job: JobAdmin, Worker: WorkerAdmin}
+_ADMINS: dict[Any, Any] = {
+    Workflow: WorkflowAdmin,
+    Step: StepAdmin,
+    Job: JobAdmin,
+    Worker: WorkerAdmin,
+    Approval: ApprovalAdmin,
+}
 
 
 def register(site: admin.AdminSite) -> None:

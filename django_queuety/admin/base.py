@@ -1,6 +1,6 @@
-"""What the four admins share: rows are read-only, and every page has a bounded cost."""
+"""What the admins share: rows are read-only, and every page has a bounded cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from django.conf import settings
@@ -79,9 +79,16 @@ class ReadOnlyAdmin(_ModelAdmin[M]):
         pk = parse_id(object_id)
         return None if pk is None else self.get_queryset(request).filter(pk=pk).first()
 
+    def object_views(self) -> dict[str, Callable[..., HttpResponse]]:
+        """By name, the views of one row that Django's admin does not have."""
+        return {"live": self.live_view}
+
     def get_urls(self) -> list[URLPattern]:
-        name = f"{self.opts.app_label}_{self.opts.model_name}_live"
-        urls = [path("<int:object_id>/live/", self.admin_site.admin_view(self.live_view), name=name)]
+        prefix = f"{self.opts.app_label}_{self.opts.model_name}"
+        urls = [
+            path(f"<int:object_id>/{name}/", self.admin_site.admin_view(view), name=f"{prefix}_{name}")
+            for name, view in self.object_views().items()
+        ]
         urls += super().get_urls()
         # Under ATOMIC_REQUESTS a bulk action would hold every run's lock to the end, and a poll SQLite's only one.
         for url in urls:

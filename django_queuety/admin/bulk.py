@@ -1,11 +1,11 @@
 """Acting on a selection of runs: a confirmation first, and afterwards what was skipped and why."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from django.contrib import messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.db.models import Count, QuerySet
+from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
@@ -25,17 +25,18 @@ class Bulk:
     title: str
     warning: str
     done: str  # With `%s` for the number of runs.
-    statuses: Collection[str]
+    takes: Q  # The other runs are skipped for their status.
     act: Callable[[list[Workflow]], dict[int, str]]  # Gives, by id, a sentence for each run that it skipped.
 
 
 def run_bulk(
     admin: ReadOnlyAdmin[Workflow], request: HttpRequest, selection: QuerySet[Workflow], bulk: Bulk
 ) -> HttpResponse | None:
-    counts = dict(selection.order_by().values_list("status").annotate(Count("pk")))
-    runs = list(selection.filter(status__in=bulk.statuses).order_by("pk")[:MOST_RUNS])
-    skipped = [_in_status(selection, *entry) for entry in sorted(counts.items()) if entry[0] not in bulk.statuses]
-    if runs and (left := sum(counts.get(status, 0) for status in bulk.statuses) - len(runs)) > 0:
+    taken, others = selection.filter(bulk.takes), selection.exclude(bulk.takes)
+    runs = list(taken.order_by("pk")[:MOST_RUNS])
+    counts = others.order_by("status").values_list("status").annotate(Count("pk"))
+    skipped = [_in_status(others, status, count) for status, count in counts]
+    if runs and (left := taken.count() - len(runs)) > 0:
         text = _(
             "One request takes the oldest %(most)s runs, up to #%(last)s. Repeat the action for the other %(left)s."
         )

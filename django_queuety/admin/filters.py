@@ -9,14 +9,17 @@ from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import job_ids, kinds
-from django_queuety.admin.listing import parse_id
+from django_queuety.admin.listing import parse_id, parse_label
 from django_queuety.models import Step, Workflow
+from django_queuety.reports.branches import WAITS
 from django_queuety.reports.failures import failure_groups
 from django_queuety.reports.runs import workflow_names
 from django_queuety.reports.steps import shown_steps
-from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus
+from django_queuety.vocabulary import PARKED, JobStatus, RunStatus, StepStatus, UndoStatus
 
 Choices = list[tuple[Any, Any]]
+
+EVERY_RUN = "any"  # As the value of `TreeFilter`.
 
 _MOST_NAMES = 60
 _MOST_CHOICES = 12
@@ -58,6 +61,47 @@ class NameFilter(_Filter):
 
     def condition(self, value: str) -> Q:
         return Q(name=value)
+
+
+class TreeFilter(_Filter):
+    """Without a value it leaves out child runs, unless the search names a run by its id."""
+
+    title = _("place in a tree")
+    parameter_name = "parent"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        parents = Workflow.objects.only("name").filter(pk=parse_id(self.value()) or 0) if self.value() else ()
+        return [(EVERY_RUN, _("With child runs")), *((run.pk, _("Children of %s") % run) for run in parents)]
+
+    def choices(self, changelist: Any) -> Any:
+        default, *others = super().choices(changelist)
+        return [{**default, "display": _("Roots only")}, *others]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(parent=None) if shows_roots_only(request) else super().queryset(request, queryset)
+
+    def condition(self, value: str) -> Q:
+        if value == EVERY_RUN:
+            return Q()
+        if (pk := parse_id(value)) is None:
+            raise IncorrectLookupParameters
+        return Q(parent=pk)
+
+
+def shows_roots_only(request: HttpRequest) -> bool:
+    _name, searched_id = parse_label(request.GET.get("q", "").strip())
+    return TreeFilter.parameter_name not in request.GET and searched_id is None
+
+
+class UndoFilter(_Filter):
+    title = _("undo")
+    parameter_name = "undo"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        return list(UndoStatus.choices)
+
+    def condition(self, value: str) -> Q:
+        return Q(undo_status=value)
 
 
 class StepRunFilter(_IdFilter):
@@ -108,11 +152,16 @@ class JobStatusFilter(_Filter):
 
     # Jobs have no index on their status. These say which steps can have any such job.
     _STEPS: dict[str, Q] = {
-        JobStatus.RUNNING: Q(busy=True),
+        JobStatus.RUNNING: Q(busy=True) | (Q(pool=PARKED, running__gt=0) & ~Q(kind__in=WAITS)),
         JobStatus.PENDING: Q(status__in=(StepStatus.RUNNING, StepStatus.FAILED))
-        & Q(expanded__gt=F("succeeded") + F("failed") + F("running")),
+        & (Q(expanded__gt=F("succeeded") + F("failed") + F("running")) | Q(kind__in=WAITS, running__gt=0)),
         JobStatus.SUPERSEDED: Q(status=StepStatus.SUCCEEDED, expanded__gt=F("succeeded") + F("failed")),
         JobStatus.CANCELLED: Q(status=StepStatus.CANCELLED),
+    }
+    # A wait that has begun is stored as running, and shown as waiting.
+    _JOBS: dict[str, Q] = {
+        JobStatus.RUNNING: Q(status=JobStatus.RUNNING) & ~Q(step__kind__in=WAITS),
+        JobStatus.PENDING: Q(status=JobStatus.PENDING) | Q(status=JobStatus.RUNNING, step__kind__in=WAITS),
     }
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
@@ -123,12 +172,13 @@ class JobStatusFilter(_Filter):
             raise IncorrectLookupParameters
         if value == JobStatus.FAILED:
             return Q(cause__isnull=False)
+        in_status = self._JOBS.get(value, Q(status=value))
         if value in self._STEPS:
             steps = _steps_in_scope(self.request).filter(self._STEPS[value]).order_by()
             ids = list(steps.values_list("pk", flat=True)[: _MOST_STEPS + 1])
             if len(ids) <= _MOST_STEPS:  # With more, such jobs are common enough to find without help.
-                return Q(status=value, step__in=ids)
-        return Q(status=value)
+                return in_status & Q(step__in=ids)
+        return in_status
 
 
 class CauseFilter(_IdFilter):

@@ -1,7 +1,7 @@
 """The list of jobs, and a job's page."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.contrib import admin
 from django.core.paginator import Paginator
@@ -21,14 +21,23 @@ from django_queuety.admin.search import search_jobs
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Attempt, Job, Step, Worker, Workflow
 from django_queuety.reports import previews, wording
-from django_queuety.reports.runs import light_runs
+from django_queuety.reports.branches import Branch, branches, is_undo, is_wait, shown_status
+from django_queuety.reports.previews import Preview
+from django_queuety.reports.reasons import why_waiting
+from django_queuety.reports.rows import light_runs
 from django_queuety.reports.steps import branch_previews
-from django_queuety.reports.workers import now_us
-from django_queuety.vocabulary import JobStatus
+from django_queuety.reports.workers import live_fleet, now_us
+from django_queuety.vocabulary import JobStatus, StepStatus
 
 _VALUE_SHOWN = 12_000
 _ATTEMPTS_SHOWN = 8  # Each may have a long traceback.
 _AFTER = "after"
+
+
+class _Values(NamedTuple):
+    item: Preview | None = None
+    output: Preview | None = None
+    is_forgotten: bool = False  # It succeeded, but a loop has since dropped its output.
 
 
 class JobChangeList(BoundedChangeList):
@@ -96,34 +105,42 @@ class JobAdmin(RunPartAdmin[Job]):
         return notes
 
     def prepare_rows(self, viewer: Viewer, rows: list[Any]) -> None:
-        steps = Step.every.select_related("workflow").only("name", "kind", "workflow__name").order_by()
+        steps = Step.every.select_related("workflow").order_by()
+        steps = steps.only("name", "kind", "pool", "status", "waits_for", "workflow__name")
         steps_by_id, now = steps.in_bulk({job.step_id for job in rows}), now_us()
         rows[:] = [job for job in rows if job.step_id in steps_by_id]  # The others were deleted just now.
         for job in rows:
             job.step, job.viewer, job.now_us = steps_by_id[job.step_id], viewer, now
-        values = _values(viewer, rows, previews.LINE)
+        values, known = _values(viewer, rows, previews.LINE), branches({job.pk: job.step for job in rows})
         for job in rows:
-            job.shown_item, job.shown_output = values.get(job.pk, (None, None))
+            job.values, job.branch = values.get(job.pk, _Values()), known[job.pk]
 
     @admin.display(description=_("job"))
     def job(self, job: Any) -> str:
         run = marks.link(job.viewer.page(Workflow, job.step.workflow_id), job.step.workflow)
-        return format_html("<b>{}</b><small>{}</small>", marks.link(job.viewer.page(Job, job.pk), _name(job)), run)
+        name = marks.link(job.viewer.page(Job, job.pk), _name(job, job.branch))
+        child = job.branch.child and format_html(" \N{RIGHTWARDS ARROW} {}", _child_link(job.viewer, job.branch.child))
+        return format_html("<b>{}</b><small>{}{}</small>", name, run, child or "")
 
     @admin.display(description=_("status"))
     def job_status(self, job: Job) -> str:
-        return marks.badge(job.status, job.get_status_display())
+        return marks.badge(*shown_status(job.step, job.status))
 
     @admin.display(description=_("item"))
     def branch_item(self, job: Any) -> str:
-        return marks.code(job.shown_item.line) if job.shown_item else ""
+        return marks.code(job.values.item.line) if job.values.item else ""
 
     @admin.display(description=_("output or error"))
     def outcome(self, job: Any) -> str:
-        if job.shown_output:
-            return marks.code(job.shown_output.line)
+        output = job.values.output
+        if job.values.is_forgotten:
+            return format_html('<span class="q-quiet">{}</span>', _("no longer kept"))
+        if output and job.status == JobStatus.SUCCEEDED:
+            return marks.code(output.line)
+        late = output and format_html("<small>{} {}</small>", _("Late output:"), marks.code(output.line))
         message = Truncator(job.error_message[: 2 * previews.LINE]).chars(previews.LINE) if job.viewer.sees_data else ""
-        return format_html('<b class="q-error">{}</b> {}', job.error_type, message) if job.error_type else ""
+        error = format_html('<b class="q-error">{}</b> {}', job.error_type, message) if job.error_type else ""
+        return format_html("{}{}", error, late or "")
 
     @admin.display(description=_("duration"))
     def duration(self, job: Any) -> str:
@@ -135,47 +152,72 @@ class JobAdmin(RunPartAdmin[Job]):
             raise Workflow.DoesNotExist
         job.step, run = step, light_runs().get(pk=step.workflow_id)
         handler = run.plan_of(step).handler(job.index)
-        item, output = _values(viewer, [job], _VALUE_SHOWN).get(job.pk, (None, None))
+        item, output, is_forgotten = _values(viewer, [job], _VALUE_SHOWN).get(job.pk, _Values())
+        branch = branches({job.pk: step})[job.pk]
+        output_label = _("Output") if job.status == JobStatus.SUCCEEDED else _("Late output, kept for its undo")
         attempts = Paginator(job.attempts.order_by("-id"), _ATTEMPTS_SHOWN).get_page(viewer.request.GET.get("attempts"))
         worker = Worker.objects.filter(pk=job.worker_id or 0).first()
         due = job.due_us if job.due_us and job.due_us > now else None
         facts = [
             (_("Run"), marks.link(viewer.page(Workflow, run.pk), run)),
             (_("Step"), marks.link(viewer.page(Step, step.pk), step)),
-            (_("Handler"), handler.path and marks.code(handler.path)),
+            (
+                _("Undoes"),
+                branch.undone_id and marks.link(viewer.page(Job, branch.undone_id), f"{step}[{branch.index}]"),
+            ),
+            (
+                _("Child run"),
+                branch.child
+                and format_html("{} {}", _child_link(viewer, branch.child), marks.run_badges(branch.child)),
+            ),
+            (_("Handler"), not step.is_parked and handler.path and marks.code(handler.path)),
             (_("Started"), job.started_us and wording.moment(job.started_us)),
             (_("Duration"), _duration(job, now)),
-            (_("Attempts failed"), job.failures and f"{job.failures} / {handler.options.max_attempts}"),
-            (_("Next attempt"), due and wording.ahead(due, now)),
+            (
+                _("Attempts failed"),
+                not step.is_parked and job.failures and f"{job.failures} / {handler.options.max_attempts}",
+            ),
+            (_("Next attempt"), not step.is_parked and due and wording.ahead(due, now)),
             (_("Put off by RetryAfter"), job.deferrals),
             (_("Worker"), worker),
         ]
         return {
-            "title": _name(job),
-            "live": job.status in (JobStatus.RUNNING, JobStatus.PENDING) and run.is_live,
+            "title": _name(job, branch),
+            "live": job.status in (JobStatus.RUNNING, JobStatus.PENDING) and step.status == StepStatus.RUNNING,
+            "reason": why_waiting(run, step, live_fleet()) if is_wait(step) else None,
+            "is_forgotten": is_forgotten,
+            "is_parked": step.is_parked,
             "badge": self.job_status(job),
             "facts": facts,
             "error_type": job.error_type,
             "error": job.error_message if viewer.sees_data else "",
-            "values": [(label, value) for label, value in ((_("Item"), item), (_("Output"), output)) if value],
+            "values": [(label, value) for label, value in ((_("Item"), item), (output_label, output)) if value],
             "attempts": [_attempt(viewer, attempt) for attempt in attempts],
             "attempt_page": attempts,
         }
 
 
-def _name(job: Job) -> str:
+def _name(job: Job, branch: Branch) -> str:
     kind = kinds.named(job.step.kind)
-    return kind.title(job.step) if kind.role is kinds.Role.SEQUEL else str(job)
+    if is_undo(job.step):
+        return f"{kind.title(job.step)}[{branch.index}]"
+    return kind.title(job.step) if kind.role is kinds.Role.SEQUEL or is_wait(job.step) else str(job)
 
 
-def _values(viewer: Viewer, jobs: list[Job], limit: int) -> dict[int, tuple[Any, Any]]:
+def _child_link(viewer: Viewer, child: Workflow) -> str:
+    return marks.link(viewer.page(Workflow, child.pk), child)
+
+
+def _values(viewer: Viewer, jobs: list[Job], limit: int) -> dict[int, _Values]:
     """By id, previews of the item and the output, where there is one and the viewer may see it."""
     steps = {job.pk: job.step for job in jobs if viewer.sees_data}
     columns = (previews.head(column, limit) for column in ("stored_item", "stored_output"))
-    return {
-        pk: branch_previews(steps[pk], item, output or None, limit)
-        for pk, item, output in Job.objects.filter(pk__in=steps).values_list("pk", *columns)
-    }
+    values = {}
+    for pk, status, item, output in Job.objects.filter(pk__in=steps).values_list("pk", "status", *columns):
+        merges = kinds.named(steps[pk].kind).output is kinds.Output.UPDATE
+        is_forgotten = merges and status == JobStatus.SUCCEEDED and output is None
+        values[pk] = _Values(*branch_previews(steps[pk], item, output or None, limit), is_forgotten)
+    return values
 
 
 def _duration(job: Job, now: int) -> str:

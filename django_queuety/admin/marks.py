@@ -7,15 +7,31 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext as _
 
 from django_queuety.admin.viewer import Viewer
-from django_queuety.models import Step
+from django_queuety.models import Step, Workflow
 from django_queuety.reports import wording
-from django_queuety.vocabulary import JobStatus, StepStatus
+from django_queuety.reports.branches import counts, is_wait, shown_status
+from django_queuety.vocabulary import Hold, JobStatus, StepStatus, UndoStatus
 
 _THINNEST = 0.01  # One failure among a million branches must still show.
 
 
 def badge(status: str, label: object) -> SafeString:
     return format_html('<span class="q-badge q-{}">{}</span>', status, label)
+
+
+def run_badges(run: Workflow) -> SafeString:
+    """Its status and, if it has one, that of its undoing."""
+    status = badge(run.status, _("held") if run.hold == Hold.PARENT else run.get_status_display())
+    if run.undo_status is None:
+        return status
+    tone = JobStatus.CANCELLED.value if run.undo_status == UndoStatus.DONE else run.undo_status
+    return format_html("{} {}", status, badge(tone, _("undo %s") % run.get_undo_status_display()))
+
+
+def step_badge(step: Step) -> SafeString:
+    if is_wait(step) and step.status == StepStatus.RUNNING:
+        return badge(*shown_status(step, JobStatus.RUNNING))
+    return badge(step.status, step.get_status_display())
 
 
 def link(url: str, text: object) -> SafeString:
@@ -32,14 +48,21 @@ def ago(epoch_us: int, text: str) -> SafeString:
 
 def branch_counts(step: Step) -> dict[JobStatus, int]:
     """Every branch, whether or not it has a row, under its status."""
+    shown = counts(step)
     stopped = step.total - step.succeeded - step.failed - step.running - step.waiting
     return {
         JobStatus.SUCCEEDED: step.succeeded,
         JobStatus.FAILED: step.failed,
         JobStatus.CANCELLED if step.status == StepStatus.CANCELLED else JobStatus.SUPERSEDED: stopped,
-        JobStatus.RUNNING: step.running,
-        JobStatus.PENDING: step.waiting,
+        JobStatus.RUNNING: shown.running,
+        JobStatus.PENDING: shown.waiting,
     }
+
+
+def branch_tones(step: Step) -> dict[str, int]:
+    """For a bar: the branches under the status that they are drawn in."""
+    present = ((*shown_status(step, status), count) for status, count in branch_counts(step).items() if count)
+    return {tone: count for tone, _label, count in present}
 
 
 def outcomes(viewer: Viewer, step: Step) -> list[str]:
@@ -51,17 +74,17 @@ def outcomes(viewer: Viewer, step: Step) -> list[str]:
     return found
 
 
-def gauge(counts: Mapping[JobStatus, int], label: str) -> SafeString:
-    return format_html('<span class="q-gauge">{}<small>{}</small></span>', bar(counts), label)
+def gauge(amounts: Mapping[str, int], label: str) -> SafeString:
+    return format_html('<span class="q-gauge">{}<small>{}</small></span>', bar(amounts), label)
 
 
-def bar(counts: Mapping[JobStatus, int]) -> SafeString:
-    present = {status: count for status, count in counts.items() if count}
+def bar(amounts: Mapping[str, int]) -> SafeString:
+    present = {status: count for status, count in amounts.items() if count}
     weights = {status: max(count / sum(present.values()), _THINNEST) for status, count in present.items()}
     segments, left = [], 0.0
     for status, weight in weights.items():
         width = 100 * weight / sum(weights.values())
-        segments.append((status.value, f"{left:.2f}", f"{width:.2f}"))
+        segments.append((status, f"{left:.2f}", f"{width:.2f}"))
         left += width
     rectangles = format_html_join("", '<rect class="q-{}" x="{}%" width="{}%" height="100%"/>', segments)
     # Screen readers skip it, because its numbers are always beside it.

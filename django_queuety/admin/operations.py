@@ -1,198 +1,218 @@
-"""Retry, cancel, pause and resume: the buttons of a run's page, and the actions of the list."""
+"""Retry, wake, cancel, pause and resume: when each applies to a run, and what the user is told that it does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from admin_extra_buttons.decorators import button
-from admin_extra_buttons.mixins import ExtraButtonsMixin
-from django.contrib import admin, messages
-from django.db import OperationalError, transaction
-from django.db.models import QuerySet
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern
+from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
-from django_queuety import api, db
+from django_queuety import api
 from django_queuety.admin import staleness
-from django_queuety.admin.base import ReadOnlyAdmin
-from django_queuety.admin.bulk import Bulk, run_bulk
-from django_queuety.exceptions import DefinitionError, InvalidTransition
 from django_queuety.models import Workflow
 from django_queuety.reports.retries import RetryPreview, retry_preview
-from django_queuety.reports.runs import light_runs
-from django_queuety.reports.steps import current_steps
-from django_queuety.vocabulary import CANCELLABLE, PAUSABLE, RESUMABLE, RETRYABLE
+from django_queuety.reports.rows import current_steps
+from django_queuety.reports.undos import unfinished_undos
+from django_queuety.reports.waits import Awaited, awaited
+from django_queuety.reports.workers import now_us
+from django_queuety.vocabulary import CANCELLABLE, LIVE, PAUSABLE, RESUMABLE, RETRYABLE, Hold, UndoStatus, Wait
 
-_PERMISSION = "django_queuety.operate_workflow"
+
+class Situation(NamedTuple):
+    """What decides whether an operation applies to a run, and what it would do."""
+
+    run: Workflow
+    retry: RetryPreview | None
+    wait: Awaited | None
 
 
-@dataclass(frozen=True)
+def situation_of(run: Workflow) -> Situation:
+    step = current_steps([run]).get(run.pk)
+    if step is None:  # It was deleted just now.
+        return Situation(run, None, None)
+    plan = run.plan_of(step)
+    wait = awaited(step, plan, now_us()) if plan.kind.waits_for else None
+    return Situation(run, retry_preview(run, step, unfinished_undos(run)), wait)
+
+
 class Operation:
-    call: Callable[[Workflow], Workflow]
+    call: Callable[[int], Workflow]
     statuses: tuple[str, ...]
     label: Any
-    effect: Any
+    effect: Any  # What is true of every run.
+    effect_on_some: Any = ""  # What a confirmation of many runs adds.
     logged: Any
     done: Any  # With `%s` for the run.
+    is_final = False
 
-    def as_button(self) -> Any:
-        return button(
-            label=self.label,
-            permission=_PERMISSION,
-            change_form=True,
-            change_list=False,
-            visible=lambda widget: widget.original.status in self.statuses,
+    def takes(self) -> Q:
+        """The runs of a selection that it may apply to."""
+        return Q(status__in=self.statuses)
+
+    def is_offered(self, situation: Situation) -> bool:
+        return not self.refusal(situation)
+
+    def refusal(self, situation: Situation) -> str:
+        run = situation.run
+        return (
+            "" if run.status in self.statuses else staleness.unchanged(run, _("it is %s.") % run.get_status_display())
         )
 
+    def question(self, situation: Situation) -> str:
+        """What heads the confirmation."""
+        return ""
 
-RETRY = Operation(
-    api.retry_workflow,
-    RETRYABLE,
-    _("Retry workflow"),
-    _("Only failed and missing jobs run, each with a fresh budget of attempts. Deploy any fix first."),
-    _("Retried."),
-    _("Retried %s."),
-)
-CANCEL = Operation(
-    api.cancel_workflow,
-    CANCELLABLE,
-    _("Cancel workflow"),
-    _("Running jobs are told to stop, and no more start. A cancelled run cannot be retried or resumed."),
-    _("Cancelled."),
-    _("Cancelled %s."),
-)
-PAUSE = Operation(
-    api.pause_workflow,
-    PAUSABLE,
-    _("Pause workflow"),
-    _("Running jobs finish and are recorded. No more start until the run is resumed. A deadline runs on meanwhile."),
-    _("Paused."),
-    _("Paused %s."),
-)
-RESUME = Operation(
-    api.resume_workflow,
-    RESUMABLE,
-    _("Resume workflow"),
-    _("Its waiting jobs start again."),
-    _("Resumed."),
-    _("Resumed %s."),
-)
+    def details(self, situation: Situation) -> list[Any]:
+        return [self.effect]
+
+    def hidden_fields(self, run: Workflow) -> list[tuple[str, str]]:
+        return [staleness.hidden_field([run])]
+
+    def history_line(self, situation: Situation) -> str:
+        return str(self.logged)
 
 
-class OperationsAdmin(ReadOnlyAdmin[Workflow], ExtraButtonsMixin):
-    @RETRY.as_button()  # type: ignore[untyped-decorator]
-    def retry(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        return self._operate(request, object_id, RETRY)
+class Retry(Operation):
+    call = staticmethod(api.retry_workflow)
+    statuses = RETRYABLE
+    label = _("Retry workflow")
+    effect = _("Only failed and missing jobs run, each with a fresh budget of attempts. Deploy any fix first.")
+    effect_on_some = _(
+        "Failed child runs and failed undos are retried too. A run that is undone only has its undos retried."
+    )
+    done = _("Retried %s.")
 
-    @PAUSE.as_button()  # type: ignore[untyped-decorator]
-    def pause(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        return self._operate(request, object_id, PAUSE)
+    def takes(self) -> Q:
+        return super().takes() | Q(undo_status=UndoStatus.FAILED)
 
-    @RESUME.as_button()  # type: ignore[untyped-decorator]
-    def resume(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        return self._operate(request, object_id, RESUME)
+    def is_offered(self, situation: Situation) -> bool:
+        run, retry = situation.run, situation.retry
+        return retry is not None and bool(retry.summary or (run.parent_id is None and not run.is_undone))
 
-    @CANCEL.as_button()  # type: ignore[untyped-decorator]
-    def cancel(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        return self._operate(request, object_id, CANCEL)
+    def refusal(self, situation: Situation) -> str:
+        run, retry = situation.run, situation.retry
+        if retry is None:
+            return staleness.unchanged(run, _("it is %s.") % run.get_status_display())
+        return retry.obstacle and _("Run %(run)s was not retried. %(why)s") % {"run": run, "why": retry.obstacle}
 
-    @admin.action(description=_("Retry selected workflow runs"), permissions=["operate"])
-    def retry_selected(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> HttpResponse | None:
-        return self._operate_on_all(request, queryset, RETRY, _("Retry workflows"), _("Runs retried: %s."))
+    def question(self, situation: Situation) -> str:
+        assert situation.retry is not None
+        return _("This %s.") % situation.retry.summary
 
-    @admin.action(description=_("Cancel selected workflow runs"), permissions=["operate"])
-    def cancel_selected(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> HttpResponse | None:
-        return self._operate_on_all(request, queryset, CANCEL, _("Cancel workflows"), _("Runs cancelled: %s."))
+    def details(self, situation: Situation) -> list[Any]:
+        run, retry = situation.run, situation.retry
+        assert retry is not None
+        if retry.reaches_children:
+            below = _(
+                "A failed child goes on where it stopped, at any depth. "
+                "One that was cancelled or undone is replaced by a new one, once its undos have succeeded."
+            )
+            return [below, self.effect]
+        if retry.goes_forwards:
+            return [self.effect]
+        details = [
+            _("Each failed undo gets a fresh budget of attempts. Deploy any fix first."),
+            _("The run stays %s.") % run.get_status_display(),
+        ]
+        if retry.root_id is not None:
+            text = _("This is a child run, and its parent is not retried. For the whole tree, retry run %s.")
+            details.append(text % retry.root_id)
+        return details
 
-    def has_operate_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm(_PERMISSION)
+    def history_line(self, situation: Situation) -> str:
+        assert situation.retry is not None
+        return _("Retried: %s.") % situation.retry.summary
 
-    def check(self, **kwargs: Any) -> list[Any]:
-        """Django's checks alone: the library's would query the database at the start of every command."""
-        return admin.ModelAdmin.check(self, **kwargs)
 
-    def get_extra_urls(self) -> list[URLPattern]:
-        """The library's views ask for neither a staff login nor a CSRF token."""
-        urls = super().get_extra_urls()
-        for url in urls:
-            url.callback = self.admin_site.admin_view(url.callback)
-        return urls
+class Cancel(Operation):
+    call = staticmethod(api.cancel_workflow)
+    statuses = CANCELLABLE
+    label = _("Cancel workflow")
+    effect = _("Running jobs are told to stop, and no more start. A cancelled run cannot be retried or resumed.")
+    effect_on_some = _("Unfinished child runs are cancelled too, and steps that have an undo are undone.")
+    logged = _("Cancelled.")
+    done = _("Cancelled %s.")
+    is_final = True
 
-    def buttons(self, request: HttpRequest, run: Workflow) -> list[Any]:
-        context: Any = {"request": request, "original": run}
-        widgets = (handler.get_button(context) for handler in self.get_changeform_buttons(context))
-        return [widget for widget in widgets if widget.can_render()]
+    def details(self, situation: Situation) -> list[Any]:
+        return [self.effect, *cancel_consequences(situation.run)]
 
-    def _operate(self, request: HttpRequest, object_id: str, operation: Operation) -> HttpResponse:
-        run = self.get_object(request, object_id)
-        if run is None:
-            if request.method == "POST":  # A stale page.
-                return self.gone(request, object_id)
-            raise Http404
-        back_url = self.viewer(request).back_to(self, run.pk)
-        retry = _retry_preview(run, operation)
-        refusal = _refusal(run, operation, retry)
-        if not refusal and request.method != "POST":
-            context = {
-                "title": operation.label,
-                "subtitle": str(run),
-                "question": _("This %s.") % retry.summary if retry else "",
-                "details": [operation.effect],
-                "hidden": [staleness.hidden_field([run])],
-                "submit": operation.label,
-                "is_final": operation is CANCEL,
-                "back_url": back_url,
-            }
-            return self.render(request, "django_queuety/confirm.html", run, context)
-        if refusal := refusal or self._apply(request, run, operation, retry):
-            self.message_user(request, refusal, messages.WARNING)
-        else:
-            self.message_user(request, operation.done % run, messages.SUCCESS)
-        return HttpResponseRedirect(back_url)
 
-    def _operate_on_all(
-        self, request: HttpRequest, selection: QuerySet[Workflow], operation: Operation, title: Any, done: Any
-    ) -> HttpResponse | None:
-        def attempt(run: Workflow) -> str:
-            retry = _retry_preview(run, operation)
-            return _refusal(run, operation, retry) or self._apply(request, run, operation, retry)
+class Pause(Operation):
+    call = staticmethod(api.pause_workflow)
+    statuses = PAUSABLE
+    label = _("Pause workflow")
+    effect = _(
+        "Running jobs finish and are recorded. No more start until the run is resumed. A deadline runs on meanwhile."
+    )
+    logged = _("Paused.")
+    done = _("Paused %s.")
 
-        def act(runs: list[Workflow]) -> dict[int, str]:
-            return {run.pk: refusal for run in runs if (refusal := attempt(run))}
+    def details(self, situation: Situation) -> list[Any]:
+        details = [self.effect]
+        if situation.wait:
+            details.append(_("The clock of its wait runs on too."))
+        if situation.run.plan.has_children:
+            details.append(_("Its unfinished child runs are held too."))
+        if situation.run.plan.has_undo:
+            details.append(_("Undos are not paused."))
+        return details
 
-        return run_bulk(self, request, selection, Bulk(title, operation.effect, done, operation.statuses, act))
 
-    def _apply(self, request: HttpRequest, run: Workflow, operation: Operation, retry: RetryPreview | None) -> str:
-        """In a transaction of its own, with its line of history. Returns why not, or nothing."""
-        try:
-            with transaction.atomic(db.alias()):
-                if stale := staleness.refusal(request, light_runs().select_for_update(no_key=True).get(pk=run.pk)):
-                    return stale
-                operation.call(run)
-                self.log_change(request, run, _("Retried: %s.") % retry.summary if retry else str(operation.logged))
-        except (InvalidTransition, Workflow.DoesNotExist):
-            # The exception's own text may quote the run's error, which is users' data.
-            why: object = _("someone else changed it just now.")
-        except DefinitionError as error:
-            why = str(error) if self.viewer(request).sees_data else _("a handler's config() is not valid.")
-        except OperationalError as error:
-            if not db.borrow().is_contention(error):
-                raise
-            why = _("the database is busy. Try again.")
-        else:
+class Resume(Operation):
+    call = staticmethod(api.resume_workflow)
+    statuses = RESUMABLE
+    label = _("Resume workflow")
+    effect = _("Its waiting jobs start again.")
+    logged = _("Resumed.")
+    done = _("Resumed %s.")
+
+    def refusal(self, situation: Situation) -> str:
+        run = situation.run
+        if run.hold == Hold.PARENT:
+            return staleness.unchanged(run, _("it is held until run %s is resumed or retried.") % run.parent_id)
+        return super().refusal(situation)
+
+    def details(self, situation: Situation) -> list[Any]:
+        run = situation.run
+        if run.hold == Hold.BOTH:
+            return [_("Its own pause ends. It stays held until run %s is resumed or retried.") % run.parent_id]
+        below = [_("So do its child runs, except those that were paused by themselves.")]
+        return [self.effect, *(below if run.plan.has_children else [])]
+
+
+class Wake(Operation):
+    call = staticmethod(api.wake_workflow)
+    statuses = LIVE
+    label = _("Wake workflow")
+    effect = _("The sleep ends now, and the run moves on. A paused run stays paused.")
+    done = _("Woke %s.")
+
+    def refusal(self, situation: Situation) -> str:
+        wait = situation.wait
+        if wait and wait.what is Wait.SLEEP and wait.is_open:
             return ""
-        return staleness.unchanged(run, why)
+        return super().refusal(situation) or staleness.unchanged(situation.run, _("it is not asleep."))
+
+    def question(self, situation: Situation) -> str:
+        assert situation.wait is not None
+        return situation.wait.describe(now_us())
+
+    def hidden_fields(self, run: Workflow) -> list[tuple[str, str]]:
+        return [*super().hidden_fields(run), staleness.visit_field(run)]
+
+    def history_line(self, situation: Situation) -> str:
+        assert situation.wait is not None
+        return _("Woken from “%s”.") % situation.wait.step.name
 
 
-def _retry_preview(run: Workflow, operation: Operation) -> RetryPreview | None:
-    step = current_steps([run]).get(run.pk) if operation is RETRY else None
-    return retry_preview(run, step) if step else None
+RETRY, CANCEL, PAUSE, RESUME, WAKE = Retry(), Cancel(), Pause(), Resume(), Wake()
 
 
-def _refusal(run: Workflow, operation: Operation, retry: RetryPreview | None) -> str:
-    if run.status not in operation.statuses:
-        return staleness.unchanged(run, _("it is %s.") % run.get_status_display())
-    if retry and retry.obstacle:
-        return _("Run %(run)s was not retried. %(why)s") % {"run": run, "why": retry.obstacle}
-    return ""
+def cancel_consequences(run: Workflow) -> list[Any]:
+    """What cancelling this run does besides ending it."""
+    sentences = [
+        (run.plan.has_children, _("Its unfinished child runs are cancelled too, all the way down.")),
+        (run.plan.has_undo and not run.is_undone, _("The steps that have an undo are undone, newest first.")),
+        (run.is_live and run.parent_id is not None, _("Its parent counts it as a failed branch.")),
+    ]
+    return [sentence for applies, sentence in sentences if applies]

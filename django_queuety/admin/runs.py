@@ -11,12 +11,15 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
+from django_queuety import job_ids
 from django_queuety.admin import cards, marks
+from django_queuety.admin.approvals import decision_links
 from django_queuety.admin.base import Context
+from django_queuety.admin.buttons import OperationsAdmin
 from django_queuety.admin.deleting import DeletingAdmin
-from django_queuety.admin.filters import NameFilter
-from django_queuety.admin.listing import parse_label
-from django_queuety.admin.operations import OperationsAdmin
+from django_queuety.admin.filters import EVERY_RUN, NameFilter, TreeFilter, UndoFilter, shows_roots_only
+from django_queuety.admin.listing import BoundedChangeList, parse_label
+from django_queuety.admin.operations import Situation
 from django_queuety.admin.viewer import Viewer
 from django_queuety.kinds import Role
 from django_queuety.models import Job, Step, Workflow
@@ -26,19 +29,23 @@ from django_queuety.reports.pace import ended
 from django_queuety.reports.previews import state_preview
 from django_queuety.reports.reasons import why_waiting
 from django_queuety.reports.route import Route, route
-from django_queuety.reports.runs import RunReport, light_runs, run_report, workflow_names
-from django_queuety.reports.steps import FAN_OUTS, current_steps, is_race, latest_fan_outs
+from django_queuety.reports.rows import current_steps, light_runs
+from django_queuety.reports.runs import RunReport, run_report, workflow_names
+from django_queuety.reports.steps import FAN_OUTS, is_race, latest_fan_outs
 from django_queuety.reports.workers import live_fleet
+from django_queuety.text import storable
 from django_queuety.units import to_epoch_us
-from django_queuety.vocabulary import JobStatus, RunStatus, StepStatus
+from django_queuety.vocabulary import Hold, JobStatus, RunStatus, StepStatus, UndoStatus, Wait
 
 _MOST_NAMES = 500
+_PROMPT_SHOWN = 2_000
+_UNDO_TONES: dict[str, str] = {UndoStatus.RUNNING: "running", UndoStatus.DONE: "cancelled", UndoStatus.FAILED: "failed"}
 
 
 class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
     actions = ("retry_selected", "cancel_selected", "delete_selected")
     list_display = ("run", "run_status", "progress", "branches", "age")
-    list_filter = ("status", NameFilter, "created_at")
+    list_filter = ("status", TreeFilter, NameFilter, UndoFilter, "created_at")
     ordering = ("-id",)
     page_template = "django_queuety/run.html"
     search_fields = ("name",)
@@ -69,15 +76,23 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         rows[:] = [run for run in rows if run.pk in steps]  # The others were deleted just now.
         for run in rows:
             run.at, run.fan_out, run.viewer = steps[run.pk], fan_outs.get(run.pk), viewer
-            run.reason = why_waiting(run, run.at, fleet) if run.status == RunStatus.RUNNING else None
+            run.reason = why_waiting(run, run.at, fleet) if run.status == RunStatus.RUNNING or run.hold else None
+
+    def list_notes(self, changelist: BoundedChangeList) -> list[str]:
+        if not shows_roots_only(changelist.request) or not Workflow.objects.filter(parent__isnull=False).exists():
+            return []
+        show = marks.link(changelist.get_query_string({TreeFilter.parameter_name: EVERY_RUN}), _("Show them too"))
+        return [format_html("{} {}", _("Child runs are not listed."), show)]
 
     @admin.display(description=_("run"), ordering="name")
     def run(self, run: Workflow) -> str:
-        return str(run)
+        if run.parent_id is None:
+            return str(run)
+        return format_html("{}<small>{}</small>", run, _("child of #%s") % run.parent_id)
 
     @admin.display(description=_("status"), ordering="status")
     def run_status(self, run: Workflow) -> str:
-        return marks.badge(run.status, run.get_status_display())
+        return marks.run_badges(run)
 
     @admin.display(description=_("current step"))
     def progress(self, run: Any) -> str:
@@ -113,17 +128,26 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
             if summary is report.current:
                 card["reason"] = None  # It heads the page.
         causes = sum(len(cause_counts(summary.step)) for summary in report.steps)
+        wait, undo = report.wait, report.undo
+        approval = wait if wait and wait.what is Wait.APPROVAL and wait.is_open else None
         context = {
             "title": str(run),
-            "live": run.is_live or any(one.step.status == StepStatus.RUNNING or one.step.busy for one in report.steps),
+            "live": report.is_moving
+            or any(one.step.status == StepStatus.RUNNING or one.step.busy for one in report.steps),
             "badge": self.run_status(run),
-            "facts": _facts(run),
-            "buttons": self.buttons(request, run),
+            "facts": [*_relatives(viewer, run), *_facts(run)],
+            "decisions": decision_links(viewer, approval, back="run") if approval else [],
+            "prompt": storable(approval.prompt, _PROMPT_SHOWN) if approval else "",
+            "buttons": self.buttons(request, Situation(run, report.retry, report.wait)),
             "history_url": viewer.url(Workflow, "history", run.pk),
             "delete_url": viewer.url(Workflow, "delete", run.pk) if self.has_delete_permission(request, run) else "",
             "reason": report.reason,
             "setback": cards.setback_card(viewer, report.current.step),
+            "has_failed": run.status == RunStatus.FAILED,
             "retry": report.retry,
+            "root_url": run.root_id and viewer.page(Workflow, run.root_id),
+            "undo": undo,
+            "undo_tone": undo and _UNDO_TONES[undo.status],
             "failed_step": report.current.step.name,
             "error": run.error if viewer.sees_data else "",
             "route": way,
@@ -149,16 +173,32 @@ def _span(start: datetime, end: datetime | None) -> str:
     return wording.duration(to_epoch_us(end or timezone.now()) - to_epoch_us(start))
 
 
-def _progress(run: Workflow, step: Step) -> tuple[dict[JobStatus, int], str]:
+def _progress(run: Workflow, step: Step) -> tuple[dict[str, int], str]:
     """Through the branches of the fan-out that it is at, or else through its steps."""
     if step.kind in FAN_OUTS and step.total and run.status != RunStatus.COMPLETED:
         values = {"done": wording.number(ended(step)), "total": wording.number(step.total)}
-        return marks.branch_counts(step), _("%(done)s of %(total)s branches ended") % values
+        return marks.branch_tones(step), _("%(done)s of %(total)s branches ended") % values
     total = max(len(run.plan.steps), step.position + 1)  # A definition that cannot be read has no steps.
     done = total if run.status == RunStatus.COMPLETED else step.position
-    counts = {JobStatus.SUCCEEDED: done, JobStatus.FAILED: int(run.status == RunStatus.FAILED)}
+    counts: dict[str, int] = {JobStatus.SUCCEEDED: done, JobStatus.FAILED: int(run.status == RunStatus.FAILED)}
     counts[JobStatus.PENDING] = total - sum(counts.values())
     return counts, _("step %(at)s of %(total)s") % {"at": min(total, done + 1), "total": total}
+
+
+def _relatives(viewer: Viewer, run: Workflow) -> list[tuple[Any, Any]]:
+    """A child's links up."""
+    if run.parent_id is None or run.root_id is None:
+        return []
+    above = Workflow.objects.only("name").in_bulk([run.parent_id, run.root_id])
+    links = {pk: marks.link(viewer.page(Workflow, pk), relative) for pk, relative in above.items()}
+    branch: Any = _("Replaced by a new child")
+    if run.parent_job_id is not None:
+        branch = marks.link(viewer.page(Job, run.parent_job_id), f"#{job_ids.index_of(run.parent_job_id)}")
+    return [
+        (_("Parent"), links.get(run.parent_id)),
+        (_("Branch"), branch),
+        (_("Root"), run.root_id != run.parent_id and links.get(run.root_id)),
+    ]
 
 
 def _facts(run: Workflow) -> list[tuple[Any, Any]]:
@@ -177,7 +217,7 @@ def _stops(report: RunReport, way: Route) -> list[Context]:
     run, stops = report.run, []
     for stop in way.stops:
         if stop.is_current:
-            status, label = run.status, run.get_status_display()
+            status, label = run.status, str(_("held")) if run.hold == Hold.PARENT else run.get_status_display()
         elif stop.visits:
             status, label = RunStatus.COMPLETED.value, str(RunStatus.COMPLETED.label)
         else:

@@ -17,9 +17,10 @@ from django_queuety.admin.listing import parse_label
 from django_queuety.admin.viewer import Viewer
 from django_queuety.models import Step, Workflow
 from django_queuety.reports import wording
+from django_queuety.reports.branches import shown_name
 from django_queuety.reports.failures import cause_counts, failure_groups
 from django_queuety.reports.pace import elapsed_us
-from django_queuety.reports.runs import light_runs
+from django_queuety.reports.rows import light_runs
 from django_queuety.reports.steps import summarise
 from django_queuety.reports.workers import live_fleet, now_us
 from django_queuety.vocabulary import StepStatus
@@ -68,12 +69,12 @@ class StepAdmin(RunPartAdmin[Step]):
 
     @admin.display(description=_("status"))
     def step_status(self, step: Step) -> str:
-        return marks.badge(step.status, step.get_status_display())
+        return marks.step_badge(step)
 
     @admin.display(description=_("jobs"))
     def jobs(self, step: Any) -> str:
         total = marks.link(step.viewer.jobs(step=step.pk), _("%s in all") % wording.number(step.total))
-        return marks.gauge(marks.branch_counts(step), total)
+        return marks.gauge(marks.branch_tones(step), total)
 
     @admin.display(description=_("outcomes"))
     def outcomes(self, step: Any) -> str:
@@ -94,7 +95,7 @@ class StepAdmin(RunPartAdmin[Step]):
             (_("Result key"), step.result_key and marks.code(step.result_key)),
         ]
         return {
-            "title": f"{step.visit}. {step.name}",
+            "title": f"{step.visit}. {shown_name(step)}",
             "live": step.status == StepStatus.RUNNING or step.busy,
             "badge": card["badge"],
             "facts": facts,

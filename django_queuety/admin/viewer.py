@@ -10,7 +10,9 @@ from django.db.models import Model
 from django.http import HttpRequest
 from django.urls import NoReverseMatch, reverse
 
-from django_queuety.models import Job
+from django_queuety.models import Job, Workflow
+
+APPROVE_PERMISSION = "django_queuety.approve_workflow"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Viewer:
         """Whether state, items, outputs, error messages and tracebacks may be shown or searched."""
         return self.request.user.has_perm("django_queuety.view_workflow_data")
 
+    @property
+    def sees_runs(self) -> bool:
+        return self.request.user.has_perm("django_queuety.view_workflow")
+
+    def may_decide(self, own_permission: str | None) -> bool:
+        """An approval that names a permission of its own needs that one. The general one does not stand in for it."""
+        return self.request.user.has_perm(own_permission or APPROVE_PERMISSION)
+
     def url(self, model: type[Model], view: str, *arguments: object, **query: object) -> str:
         """Empty if the project has taken that model off this site."""
         name = f"admin:{model._meta.app_label}_{model._meta.model_name}_{view}"
@@ -34,6 +44,9 @@ class Viewer:
 
     def page(self, model: type[Model], pk: int) -> str:
         return self.url(model, "change", pk)
+
+    def runs(self, **filters: object) -> str:
+        return self.url(Workflow, "changelist", **filters)
 
     def jobs(self, **filters: object) -> str:
         return self.url(Job, "changelist", **filters)

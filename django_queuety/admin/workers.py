@@ -69,7 +69,7 @@ class WorkerAdmin(ReadOnlyAdmin[Worker]):
     def page_context(self, viewer: Viewer, obj: Worker) -> Context:
         self.prepare_rows(viewer, [obj])
         columns = [getattr(self, name) for name in ("served_queues", "load", "capacity", "heartbeat", "uptime")]
-        sees_runs = viewer.request.user.has_perm("django_queuety.view_workflow")
+        sees_runs = viewer.sees_runs
         held = held_steps(obj) if sees_runs else []
         return {
             "title": str(obj),

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from django.db.models import Max, Q, Subquery
 
-from django_queuety.models import Attempt, Job, Step
+from django_queuety.models import Attempt, Job, Step, Workflow
+from django_queuety.reports.branches import branches
 
 MOST_CAUSES = 8
 
@@ -20,6 +21,7 @@ class FailureGroup:
     # The rest is of its first branch. The last three are users' data.
     job_id: int
     index: int
+    child: Workflow | None
     error_type: str
     place: str
     message: str
@@ -44,20 +46,20 @@ def failure_groups(steps: Iterable[Step], most: int = MOST_CAUSES) -> list[Failu
     last = Attempt.objects.filter(job__in=list(samples.values())).order_by().values("job").annotate(last=Max("id"))
     # A branch that a deadline overtook while it waited has no attempt that failed in that way.
     attempts = {(one.job_id, one.error_type): one for one in Attempt.objects.filter(pk__in=last.values("last"))}
-    groups = []
+    groups, by_id = [], {step.pk: step for step, _, _ in wanted}
+    sampled = branches({job.pk: by_id[job.step_id] for job in samples.values()})
     for step, cause, count in wanted:
         if job := samples.get((step.pk, cause)):  # A retry may have cleared it since the step was read.
             attempt = attempts.get((job.pk, job.error_type))
             place, traceback = (attempt.place, attempt.traceback) if attempt else ("", "")
-            groups.append(
-                FailureGroup(step, cause, count, job.pk, job.index, job.error_type, place, job.error_message, traceback)
-            )
+            branch, error = sampled[job.pk], (job.error_type, place, job.error_message, traceback)
+            groups.append(FailureGroup(step, cause, count, job.pk, branch.index, branch.child, *error))
     return groups
 
 
 def next_retry(step: Step) -> Job | None:
     """The branch that is first in line for another attempt, if an error put it there."""
-    if step.retry_us is None:
+    if step.retry_us is None or step.is_parked:
         return None
     waiting = Job.objects.filter(step=step, due_us__isnull=False).order_by("due_us", "id")
     job = waiting.only("index", "error_type", "error_message", "failures").first()

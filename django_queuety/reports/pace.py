@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
+from django_queuety.definition.plan import StepPlan
 from django_queuety.models import Job, Step
 from django_queuety.units import SECOND
 from django_queuety.vocabulary import JobStatus, StepStatus
@@ -51,17 +52,25 @@ def paces(steps: Sequence[Step], now_us: int) -> dict[int, float]:
     return {pk: rate for pk, rate in rates.items() if rate}
 
 
-def pace_of(step: Step, needed: int | None, per_second: float) -> Pace:
-    if step.status != StepStatus.RUNNING:
+def pace_of(step: Step, plan: StepPlan, per_second: float) -> Pace:
+    if step.status != StepStatus.RUNNING or _may_wait(plan):
         return Pace(per_second)
-    left = needed - step.succeeded if needed else step.total - ended(step)
+    left = plan.needed - step.succeeded if plan.needed else step.total - ended(step)
     return Pace(per_second, round(left * SECOND / per_second))
+
+
+def _may_wait(plan: StepPlan) -> bool:
+    """Whether it or a child run has a wait. Then the branches that have ended say nothing about those left."""
+    below = (step for handler in plan.handlers if handler.child for step in handler.child.plan.steps)
+    return plan.kind.waits_for is not None or any(map(_may_wait, below))
 
 
 def _samples(steps: Sequence[Step], now_us: int) -> dict[int, list[_Span]]:
     ranges = Q(pk__in=[])
     for step in steps:
-        size = step.running + _LIVE_SAMPLE if step.status == StepStatus.RUNNING else _ENDED_SAMPLE
+        # Workers' slots bound the running jobs, but nothing need bound the unfinished children.
+        running = min(step.running, _LIVE_SAMPLE) if step.is_parked else step.running
+        size = running + _LIVE_SAMPLE if step.status == StepStatus.RUNNING else _ENDED_SAMPLE
         first = step.job_id(0)
         ranges |= Q(id__gte=first + max(0, step.next_index - size), id__lt=first + step.next_index)
     jobs = Job.objects.filter(ranges).order_by().values_list("step", "status", "started_us", "finished_us")

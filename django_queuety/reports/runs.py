@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
-from django.db.models import QuerySet
-
 from django_queuety import db, kinds
 from django_queuety.models import Workflow
 from django_queuety.reports.failures import FailureGroup, failure_groups
 from django_queuety.reports.reasons import Reason
 from django_queuety.reports.retries import RetryPreview, retry_preview
 from django_queuety.reports.steps import StepSummary, shown_steps, summarise
+from django_queuety.reports.undos import UndoReport, undo_report
+from django_queuety.reports.waits import Awaited, awaited
 from django_queuety.reports.workers import live_fleet
 from django_queuety.store.tables import RUNS
+from django_queuety.vocabulary import UndoStatus
 
 MOST_STEPS = 20
 
@@ -27,10 +28,20 @@ _NAMES = (
 class RunReport:
     run: Workflow
     now_us: int
-    steps: list[StepSummary]  # The latest, oldest first, with reducers and `on_failure` jobs.
+    steps: list[StepSummary]  # The latest, oldest first, with reducers, undos and `on_failure` jobs.
     current: StepSummary
-    failures: list[FailureGroup]  # Those of the current step first.
+    failures: list[FailureGroup]  # Those of unfinished undos first, and then the current step's.
     retry: RetryPreview | None
+    undo: UndoReport | None
+
+    @property
+    def wait(self) -> Awaited | None:
+        return awaited(self.current.step, self.current.plan, self.now_us)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether the run or its undoing has yet to end."""
+        return self.run.is_live or self.run.undo_status == UndoStatus.RUNNING
 
     @property
     def reason(self) -> Reason | None:
@@ -39,13 +50,7 @@ class RunReport:
     @property
     def earlier_visits(self) -> int:
         """Visits that are left out of `steps`."""
-        first = self.steps[0].step
-        return first.visit - (kinds.named(first.kind).role is kinds.Role.VISIT)
-
-
-def light_runs() -> QuerySet[Workflow]:
-    """Runs without their state, which may be very large."""
-    return Workflow.objects.defer("stored_state")
+        return self.run.visits - sum(one.plan.kind.role is kinds.Role.VISIT for one in self.steps)
 
 
 def workflow_names(most: int) -> list[str]:
@@ -59,10 +64,12 @@ def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_
     steps = list(rows.order_by("-number")[:most_steps])[::-1]
     if steps and steps[0].number > run.current_number:  # Many retries, each with its `on_failure` job.
         steps[:1] = rows.filter(number=run.current_number)
-    fleet = live_fleet()
+    fleet, undo = live_fleet(), undo_report(run)
+    undos = undo.unfinished if undo else []
     summaries = summarise(run, steps, fleet, with_data=with_data)
     for current in summaries:
         if current.step.number == run.current_number:
-            groups = failure_groups([current.step, *(step for step in reversed(steps) if step != current.step)])
-            return RunReport(run, fleet.now_us, summaries, current, groups, retry_preview(run, current.step))
+            groups = failure_groups(dict.fromkeys([*undos, current.step, *reversed(steps)]))
+            retry = retry_preview(run, current.step, undos)
+            return RunReport(run, fleet.now_us, summaries, current, groups, retry, undo)
     raise Workflow.DoesNotExist(f"Workflow run {run.pk} does not exist.")

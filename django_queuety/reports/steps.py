@@ -3,12 +3,14 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import OuterRef, QuerySet, Subquery
 
 from django_queuety import completion, kinds
 from django_queuety.definition.plan import StepPlan
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import previews
+from django_queuety.reports.branches import is_undo
+from django_queuety.reports.children import Child, children_of
 from django_queuety.reports.pace import Pace, elapsed_us, pace_of, paces
 from django_queuety.reports.previews import Preview
 from django_queuety.reports.reasons import Reason, why_waiting
@@ -30,12 +32,13 @@ class Winner:
 
 @dataclass(frozen=True)
 class StepSummary:
-    step: Step  # With the counts: total, succeeded, failed, superseded, running and waiting.
+    step: Step
     plan: StepPlan
     elapsed_us: int
     pace: Pace | None
     winner: Winner | None
     reason: Reason | None
+    children: list[Child]
 
     @property
     def is_fan_out(self) -> bool:
@@ -56,11 +59,13 @@ def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: 
     winners, summaries, now = _winners(steps, with_data), [], fleet.now_us
     held = StepStatus.RUNNING if run.status == RunStatus.PAUSED else None
     rates = paces([step for step in steps if step.kind in FAN_OUTS and step.status != held], now)
+    children = children_of(steps, fleet)
     for step in steps:
         plan = run.plan_of(step)
-        pace = pace_of(step, plan.needed, rates[step.pk]) if step.pk in rates else None
+        pace = pace_of(step, plan, rates[step.pk]) if step.pk in rates else None
         reason = why_waiting(run, step, fleet)
-        summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winners.get(step.pk), reason))
+        winner, below = winners.get(step.pk), children.get(step.pk, [])
+        summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winner, reason, below))
     return summaries
 
 
@@ -68,7 +73,7 @@ def _winners(steps: Sequence[Step], with_data: bool) -> dict[int, Winner]:
     won = {
         step.job_id(step.winner_index): (step, step.winner_index)
         for step in steps
-        if step.kind in FAN_OUTS and step.winner_index is not None
+        if step.kind in FAN_OUTS and step.winner_index is not None and not is_undo(step)
     }
     winners = {step.pk: Winner(job_id, index, None, None) for job_id, (step, index) in won.items()}
     if with_data:
@@ -81,6 +86,8 @@ def _winners(steps: Sequence[Step], with_data: bool) -> dict[int, Winner]:
 
 def branch_previews(step: Step, item: str, output: str | None, limit: int) -> tuple[Preview | None, Preview | None]:
     """Of a job's item and its output, where it has them. The two texts come from `previews.head`."""
+    if is_undo(step):  # Its item is only the index that it undoes, and it has no output.
+        return None, None
     kind = kinds.named(step.kind)
     is_state = kind.output is not kinds.Output.VALUE
     return (
@@ -94,16 +101,8 @@ def shown_steps() -> QuerySet[Step]:
     return Step.every.exclude(kind__in=_INTERNAL)
 
 
-def current_steps(runs: Collection[Workflow]) -> dict[int, Step]:
-    """By run id, the step that each is at or ended on."""
-    pairs = Q(pk__in=[])
-    for number in {run.current_number for run in runs}:
-        pairs |= Q(number=number, workflow__in=[run.pk for run in runs if run.current_number == number])
-    return {step.workflow_id: step for step in Step.every.filter(pairs).defer("argument")}
-
-
 def latest_fan_outs(runs: Collection[Workflow]) -> dict[int, Step]:
     """By run id, the last `for_each` or `parallel` that each has visited."""
-    latest = Step.every.filter(workflow=OuterRef("pk"), kind__in=FAN_OUTS).order_by("-number").values("pk")[:1]
+    latest = Step.objects.filter(workflow=OuterRef("pk"), kind__in=FAN_OUTS).order_by("-number").values("pk")[:1]
     ids = Workflow.objects.filter(pk__in=[run.pk for run in runs]).values_list(Subquery(latest))
     return {step.workflow_id: step for step in Step.every.filter(pk__in=ids).defer("argument")}

@@ -42,3 +42,12 @@ def crawl(client, start, prefix="/admin/django_queuety/"):
                 if link.startswith(prefix) and "_changelist_filters" not in link:
                     waiting.append(link)
     return found
+
+
+def links(response):
+    return set(map(html.unescape, re.findall(r'href="([^"#]+)', response.content.decode())))
+
+
+def labels(response):
+    """Those of the buttons in a page's heading."""
+    return re.findall(r'<a id="btn-[^>]*>([^<]*)', response.content.decode())

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.admin import flows
+from tests.admin import flows, trees
 from tests.admin.pages import page_of, url
 from tests.support.waiting import wait_until
 
@@ -101,3 +101,23 @@ def test_a_long_error_leaves_room_for_the_item_in_the_list_of_jobs(browse):
         assert item.evaluate("code => code.getClientRects().length") == 1
 
     browse(script, viewport={"width": 1280, "height": 800})
+
+
+def test_a_person_goes_down_to_a_child_approves_it_and_sees_its_parent_complete(browse, worker):
+    run = trees.ingest().dispatch({"documents": ["ok", "ask"]})
+    worker()
+
+    def script(page):
+        page.goto(page_of(run))
+        page.locator(".q-children li", has_text="approve or reject").get_by_role("link", name="document #").click()
+        expect(page.locator("#q-prompt")).to_have_text("Sign it?")
+        page.get_by_role("link", name="Approve", exact=True).click()
+        page.get_by_label("Comment").fill("Read it.\nÇa va.")
+        assert page.evaluate("document.querySelector('#content').scrollWidth") <= 375
+        page.get_by_role("button", name="Approve").click()
+        page.locator("#q-facts").get_by_role("link", name=str(run)).click()
+        expect(page.locator("#q-heading .q-badge")).to_have_text("completed")
+        assert page.evaluate("document.querySelector('#content').scrollWidth") <= 375
+
+    browse(script, viewport={"width": 375, "height": 700})
+    assert run.children.order_by("pk").last().state["sign"]["comment"] == "Read it.\nÇa va."

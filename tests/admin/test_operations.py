@@ -11,7 +11,7 @@ from django_queuety import cancel_workflow, retry_workflow
 from django_queuety.admin import bulk
 from django_queuety.models import Attempt, Job, Step, Workflow
 from django_queuety.testing import drain
-from tests.admin import flows
+from tests.admin import flows, trees
 from tests.admin.flows import finished
 from tests.admin.pages import notices, page_of, text, url
 
@@ -191,8 +191,10 @@ def order_model(transactional_db):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_deleting_a_run_needs_the_permission_for_rows_that_cascade(order_model, staff, admin_client, failed_run):
-    order_model.objects.create(run=failed_run)
+@pytest.mark.parametrize("of_a_child", [False, True])
+def test_deleting_a_run_needs_the_permission_for_rows_that_cascade(order_model, staff, admin_client, of_a_child):
+    failed_run = finished(trees.ingest(), {"documents": ["bad"]})
+    order_model.objects.create(run=failed_run.children.get() if of_a_child else failed_run)
     refused = staff("view_workflow", "delete_workflow").post(page_of(failed_run, "delete"), follow=True)
     assert "rows that you may not delete" in notices(refused)[0]
     assert (statuses(failed_run), order_model.objects.count()) == (["failed"], 1)

@@ -7,6 +7,7 @@ import pytest
 from django.core.management import BaseCommand, load_command_class
 
 from django_queuety.testing import drain
+from tests.admin import trees
 from tests.commands import flows
 from tests.support.commands import ROOT
 
@@ -40,6 +41,10 @@ def test_every_json_key(queuety):
     run = flows.fan.dispatch({"items": [1, "no"]})
     drain()
     flows.single.dispatch()
-    commands = [("status", run.pk), ("list",), ("stats",), ("prune", "--older-than", "1d")]
+    tree = trees.cancelled(trees.TRIPS, {"trips": [["inn"]]})
+    waiting = trees.TRIP.dispatch({"hotels": []})
+    drain()
+    commands = [("status", one.pk) for one in (run, tree, waiting)]
+    commands += [("send-event", waiting.pk, "paid"), ("list",), ("stats",), ("prune", "--older-than", "1d")]
     printed = set(keys([queuety(*command, "--json") for command in commands]))
     assert printed <= set(re.findall(r'[`".](\w+)[`"]', MANUAL))

@@ -120,7 +120,7 @@ def test_each_operation_moves_the_run(queuety):
         queuety("retry", run.pk)
 
 
-@pytest.mark.parametrize("verb", ["status", "retry", "cancel", "pause", "resume"])
+@pytest.mark.parametrize("verb", ["status", "retry", "cancel", "pause", "resume", "wake", "approve", "reject"])
 @pytest.mark.parametrize("missing", [987654, 10**19 - 1])
 def test_an_unknown_run_is_named(queuety, verb, missing):
     with pytest.raises(CommandError, match=f"run {missing} does not exist"):

@@ -12,11 +12,13 @@ from django.db import Error
 from django_queuety import api, checks, db
 from django_queuety.exceptions import QueuetyError
 from django_queuety.management.database import require_tables
+from django_queuety.management.subcommands.decide import Decide
 from django_queuety.management.subcommands.dispatch import Dispatch
 from django_queuety.management.subcommands.health import Health
 from django_queuety.management.subcommands.listing import List
 from django_queuety.management.subcommands.operate import Operate
 from django_queuety.management.subcommands.prune import Prune
+from django_queuety.management.subcommands.send_event import SendEvent
 from django_queuety.management.subcommands.stats import Stats
 from django_queuety.management.subcommands.status import Status
 from django_queuety.management.terminal import Terminal
@@ -26,10 +28,14 @@ _SUBCOMMANDS = (
     Dispatch("dispatch", "Start a run of a workflow."),
     List("list", "List runs, newest first."),
     Status("status", "Show a run's steps, its failures, and what it waits for."),
-    Operate("retry", "Run a failed run's failed and missing branches again.", api.retry_workflow),
-    Operate("cancel", "End a running, paused or failed run.", api.cancel_workflow),
+    Operate("retry", "Run a failed run's failed and missing branches again, and any failed undos.", api.retry_workflow),
+    Operate("cancel", "End a running, paused or failed run, and undo it.", api.cancel_workflow),
     Operate("pause", "Start no further job of a run.", api.pause_workflow),
     Operate("resume", "Let a paused run go on.", api.resume_workflow),
+    Operate("wake", "End a run's sleep now.", api.wake_workflow),
+    SendEvent("send-event", "Send an event to a run."),
+    Decide("approve", "Approve a run's open approval.", api.approve_workflow),
+    Decide("reject", "Reject a run's open approval.", api.reject_workflow),
     Stats("stats", "Show each queue's backlog, oldest wait, throughput and workers."),
     Health("health", "Exit with 1 unless a live worker serves the queues."),
     Prune("prune", "Delete old completed and cancelled runs."),

@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from django_queuety.management.terminal import Terminal
 from django_queuety.models import Workflow
+from django_queuety.reports.reasons import Reason
+from django_queuety.reports.rows import light_runs
+from django_queuety.vocabulary import UndoStatus
+
+_ERROR_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -24,4 +29,28 @@ def announce(run: Workflow, options: Namespace, out: Terminal) -> None:
     if options.json:
         out.json({"id": run.pk, "name": run.name, "status": run.status})
     else:
-        out.note(f"Run {run.pk} ({run.name}) is {run.status}.")
+        out.note(standing(run))
+
+
+def standing(run: Workflow) -> str:
+    undo = {UndoStatus.RUNNING.value: " Its undos are running.", UndoStatus.FAILED.value: " An undo has failed."}
+    return f"Run {run.pk} ({run.name}) is {run.status}.{undo.get(run.undo_status or '', '')}"
+
+
+def status_of(run: Workflow) -> str:
+    """For a table."""
+    return f"{run.status} (undo {run.undo_status})" if run.undo_status else run.status
+
+
+def note_on(run: Workflow, reason: Reason | None) -> str:
+    """For a table: why the run waits, or else the start of its error."""
+    if reason:
+        return reason.sentence
+    return run.error if len(run.error) <= _ERROR_LENGTH else f"{run.error[:_ERROR_LENGTH]}..."
+
+
+def read_run(run_id: int) -> Workflow:
+    run = light_runs().filter(pk=run_id).first()
+    if run is None:
+        raise Workflow.DoesNotExist(f"Workflow run {run_id} does not exist.")
+    return run

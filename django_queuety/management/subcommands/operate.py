@@ -10,7 +10,7 @@ from django_queuety.models import Workflow
 
 @dataclass(frozen=True)
 class Operate(Subcommand):
-    """Retry, cancel, pause or resume."""
+    """Retry, cancel, pause, resume or wake."""
 
     operation: Callable[[int], Workflow]
 

@@ -1,0 +1,143 @@
+"""Child runs, waits and undos in `status` and `list`, and the subcommands that end a wait."""
+
+import io
+import shlex
+import sys
+
+import pytest
+from django.core.management import CommandError
+
+from django_queuety import cancel_workflow, workflow
+from django_queuety.testing import drain
+from tests.admin import trees
+from tests.admin.flows import finished
+from tests.commands.test_runs import NASTY
+
+PAYMENT = workflow("payment").wait_for_event("paid in full", result_key="paid", timeout=600)
+
+
+def state_of(run):
+    drain()
+    run.refresh_from_db()
+    return run.state
+
+
+def suggested(text, label):
+    """The arguments of the command that a line of `status` gives."""
+    [line] = [line for line in text.splitlines() if line.startswith(label)]
+    return shlex.split(line.split("`")[1].removeprefix("manage.py queuety "))
+
+
+def test_a_parent_shows_its_children_and_a_child_its_parent(queuety):
+    root = finished(trees.ingest(), {"documents": ["ok", "ask", "bad"]})
+    done, held, failed = root.children.order_by("pk")
+    text = " ".join(queuety("status", root.pk).split())
+    assert f"0 {done.pk} document completed publish 1 {held.pk} document paused sign It is held" in text
+    assert f"Branch 2 (run {failed.pk}): " in text and "resumes 1 failed child run, releases 1 held child run" in text
+    found = queuety("status", root.pk, "--json")
+    assert [child["id"] for child in found["steps"][0]["children"]] == [done.pk, held.pk, failed.pk]
+    assert (found["failures"][0]["child_id"], found["step"]["queue"]) == (failed.pk, None)
+
+    text = queuety("status", failed.pk)
+    assert f"Parent: run {root.pk}, branch 2\n" in text and f"Retry: It is a child run. Retry run {root.pk}," in text
+    found = queuety("status", held.pk, "--json")
+    assert (found["parent_id"], found["root_id"], found["reason"]["code"]) == (root.pk, root.pk, "held")
+
+
+def test_list_shows_roots_unless_asked(queuety):
+    root = finished(trees.ingest(), {"documents": ["ok", "ask"]})
+    below = list(root.children.order_by("-pk").values_list("pk", flat=True))
+
+    def ids(*arguments):
+        return [run["id"] for run in queuety("list", "--json", *arguments)]
+
+    assert (ids(), ids("--children"), ids("--parent", root.pk)) == ([root.pk], [*below, root.pk], below)
+    assert f"document (child of {root.pk})" in queuety("list", "--children")
+    assert queuety("list", "--name", "document") == "Only child runs match. Add --children to see them.\n"
+    with pytest.raises(CommandError, match="does not exist"):
+        queuety("list", "--parent", 10**19 - 1)
+
+
+def test_a_wait_is_counted_as_waiting_and_status_says_how_to_end_it(queuety):
+    run = finished(PAYMENT, {})
+    [found] = queuety("list", "--json")
+    assert (found["step"]["running"], found["step"]["waiting"], found["reason"]["code"]) == (0, 1, "event")
+    assert (found["wait"]["for"], found["wait"]["event"]) == ("event", "paid in full")
+    assert found["wait"]["until"] > found["created_at"]
+    assert "it times out, and the run fails." in queuety("list")
+    assert queuety(*suggested(queuety("status", run.pk), "Send:")) == f"Sent 'paid in full' to run {run.pk}.\n"
+    assert state_of(run) == {"paid": None}
+
+
+@pytest.mark.parametrize("source", ["flag", "file", "windows file", "standard input"])
+def test_an_event_carries_any_json_value_once(queuety, tmp_path, monkeypatch, source):
+    run, text, file = PAYMENT.dispatch(), '["Zoë", 1.5]', tmp_path / "payload.json"
+    file.write_text(text, encoding="utf-16" if source == "windows file" else "utf-8")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    given = {"flag": ("--payload", text), "standard input": ("--payload-file", "-")}.get(
+        source, ("--payload-file", file)
+    )
+    send = ("send-event", run.pk, "paid in full", "--idempotency-key", "delivery-1")
+    assert queuety(*send, *given, "--json") == {"id": run.pk, "event": "paid in full", "sent": True}
+    assert queuety(*send, "--payload", "2").startswith("Nothing was sent")
+    assert state_of(run) == {"paid": ["Zoë", 1.5]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        (["paid in ful"], "Did you mean 'paid in full'"),
+        (["paid in full", "--payload", "{'a': 1}"], "--payload is not valid JSON"),
+        (["paid in full", "--payload", " "], "--payload is empty"),
+        (["paid in full", "--payload", '{"a": 1, "a": 2}'], "appears twice"),
+        (["paid in full", "--payload", "-"], "use --payload-file"),
+        (["paid in full", "--payload", "1", "--payload-file", "-"], "not both"),
+        (["paid in full", "--payload-file", "no/such/file"], "Cannot read no/such/file"),
+        (["paid in full", "--idempotency-key", ""], "idempotency_key is empty"),
+    ],
+)
+def test_a_bad_event_is_refused_with_its_cause(queuety, arguments, error):
+    run = PAYMENT.dispatch()
+    with pytest.raises(CommandError, match=error):
+        queuety("send-event", run.pk, *arguments)
+    assert not run.events.exists()
+
+
+def test_approve_and_reject(queuety):
+    run = finished(trees.review(prompt=NASTY).then(trees.again), {"draft": [NASTY], "back_to": "review"})
+    text = queuety("status", run.pk)
+    assert text.replace("\n", "").isprintable() and "\nRun 1 (fan)" not in text and "Shown, state['draft']:" in text
+    found = queuety("status", run.pk, "--json")
+    assert (found["wait"]["prompt"], found["wait"]["visit"], found["shown"]) == (NASTY, 1, {"draft": [NASTY]})
+
+    first = suggested(text, "Decide:")
+    queuety(*first, "--by", "zoë", "--comment", "Fine")
+    assert [state_of(run)["review"][key] for key in ("approved", "by", "comment")] == [True, "zoë", "Fine"]
+    with pytest.raises(CommandError, match="that of visit 4, not 1"):
+        queuety(*first)
+    assert queuety("reject", run.pk, "--json")["status"] == "cancelled"
+    with pytest.raises(CommandError, match="no open approval"):
+        queuety("approve", run.pk)
+
+
+def test_wake(queuety):
+    run = workflow("nap").sleep(600).dispatch()
+    assert queuety(*suggested(queuety("status", run.pk), "Wake:")) == f"Run {run.pk} (nap) is completed.\n"
+    with pytest.raises(CommandError, match="not asleep"):
+        queuety("wake", run.pk)
+
+
+def test_a_failed_undo_is_shown_and_retried(queuety, probe):
+    run = trees.cancelled(trees.TRIP, {"hotels": ["inn", "stubborn"]})
+    text = queuety("status", run.pk)
+    assert "Undo: The run is only partly undone." in text and "1 x PermanentError in book (undo)" in text
+    assert "cancelled (undo failed)" in queuety("list", "--undo", "failed")
+    undo = queuety("status", run.pk, "--json")["undo"]
+    assert [undo[key] for key in ("status", "total", "succeeded", "failed", "visits_left")] == ["failed", 2, 1, 1, 1]
+    assert queuety(*suggested(text, "Retry:")) == f"Run {run.pk} (trip) is cancelled. Its undos are running.\n"
+
+
+def test_watch_waits_for_the_undos(queuety, worker):
+    run = cancel_workflow(finished(trees.TRIP, {"hotels": ["inn"]}))
+    worker()
+    assert "Undo: The run has been undone." in queuety("status", run.pk, "--watch")

@@ -257,6 +257,7 @@ def test_a_parents_undo_waits_for_the_handlers_of_children_that_have_no_undo(wor
     cancel_workflow(run)
     probe.wait_for("cancelled")
     another_run_completes()
+    assert not Step.every.filter(workflow=run, name="begin", kind="undo").exists()
     probe.open()
     undone(run)
     assert [event["event"] for event in probe.events()][-2:] == ["end", "undo begin"]

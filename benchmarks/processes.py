@@ -41,3 +41,13 @@ def running(command: Sequence[str], *, grace: float = 0, **options: Any) -> Iter
                 except psutil.NoSuchProcess:
                     continue
         process.wait()
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """What these processes and their descendants have used, with descendants that have ended."""
+    total = 0.0
+    for process in (member for pid in pids for member in family(pid)):
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total

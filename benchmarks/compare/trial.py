@@ -2,31 +2,17 @@
 
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from benchmarks import processes, site
 from benchmarks.measure import check, scaled
 from benchmarks.trials import report
 
 
-def cpu_seconds(pids: list[int]) -> float:
-    """What these processes and their descendants have used, with descendants that have ended."""
-    total = 0.0
-    for process in (member for pid in pids for member in processes.family(pid)):
-        with suppress(psutil.NoSuchProcess):
-            times = process.cpu_times()
-            total += times.user + times.system + times.children_user + times.children_system
-    return total
-
-
 def main(scale: float, checkout: Path, only: str) -> None:
     site.set_up()
     site.migrate()
 
-    from django.db import connection
 
     import django_queuety
     from benchmarks.compare.workloads import WORKLOADS
@@ -36,16 +22,13 @@ def main(scale: float, checkout: Path, only: str) -> None:
     check("The code under test", Path(django_queuety.__file__).resolve().parents[1], checkout)
     Credit.objects.create(amount=1)
     with workers() as pids:
-        if connection.vendor == "postgresql":
-            with connection.cursor() as cursor:
-                cursor.execute("SELECT pg_backend_pid()")
-                pids = [*pids, psutil.Process(*cursor.fetchone()).ppid()]
+        pids = [*pids, *site.server_pids()]
         for workload in (workload for workload in WORKLOADS if re.search(only, workload.name)):
             count = scaled(workload.size, scale)
             workload.seconds(max(count // 10, 10))
-            before = cpu_seconds(pids)
+            before = processes.cpu_seconds(pids)
             seconds = workload.seconds(count)
-            cpu = cpu_seconds(pids) - before
+            cpu = processes.cpu_seconds(pids) - before
             report({"workload": workload.name, "wall": seconds / count * 1e6, "cpu": cpu / count * 1e6})
 
 

@@ -13,3 +13,14 @@ def set_up() -> None:
 
 def migrate() -> None:
     call_command("migrate", run_syncdb=True, verbosity=0)
+
+
+def server_pids() -> list[int]:
+    """The process that PostgreSQL's others descend from. SQLite has none."""
+    from django.db import connection
+
+    if connection.vendor != "postgresql":
+        return []
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return [psutil.Process(*cursor.fetchone()).ppid()]

@@ -69,3 +69,31 @@ async def racer(state: State, item: int, index: int) -> None:
 FRAGILE = fan_out(fragile, max_attempts=1, fail_fast=False)
 # For slow branches. It has a handler of its own, because a worker remembers how fast the standard one is.
 SLEEPY = fan_out(clocked)
+
+
+def double_item(state: State) -> Output:
+    return branch_output(state["item"])
+
+
+def pass_on(state: State) -> None:
+    """The second step of a child."""
+
+
+TWO_STEP_CHILDREN = (
+    workflow("parent")
+    .then(flows.plan)
+    .for_each(
+        "items",
+        workflow("child").then(double_item).then(pass_on),
+        "fan",
+        reducer_class=flows.join,
+        name="fan",
+        input_keys=[],
+        stream_results=True,
+    )
+)
+WAITS = [
+    workflow("sleeper").sleep(86_400),
+    workflow("listener").wait_for_event("never", timeout=86_400),
+    workflow("asker").wait_for_approval("review"),
+]

@@ -35,7 +35,7 @@ PSYCOPG = Dialect(
 LIBPQ = replace(PSYCOPG, parameter="${number}", percent="%")
 COMMIT: Statement = ("COMMIT", {})
 
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither costs a system call to set up.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither has a descriptor to close.
 
 
 class _Command(NamedTuple):
@@ -59,6 +59,7 @@ class Wire:
         self._pgconn = connection.pgconn
         self._loader = Transformer(connection)
         self._prepared: dict[str, bytes] = {}
+        self._selectors: dict[int, selectors.BaseSelector] = {}  # By the events that each waits for.
         connection.queuety_wire = self  # type: ignore[attr-defined]
 
     @staticmethod
@@ -161,9 +162,11 @@ class Wire:
 
     def _wait(self, *, writing: bool = False) -> None:
         """In Python, so that a signal's handler runs even if the server never answers."""
-        with _Selector() as selector:
-            selector.register(self._pgconn.socket, selectors.EVENT_READ | (selectors.EVENT_WRITE if writing else 0))
-            selector.select()
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if writing else 0)
+        if events not in self._selectors:
+            self._selectors[events] = _Selector()
+            self._selectors[events].register(self._pgconn.socket, events)
+        self._selectors[events].select()
         self._pgconn.consume_input()
 
 

@@ -1,7 +1,9 @@
 """Putting branches of one step under new leases."""
 
+from itertools import repeat
+
 from django_queuety import job_ids
-from django_queuety.engine.messages import Assignment, Branch, Lease
+from django_queuety.engine.messages import Assignment, Branch, Lease, to_branch
 from django_queuety.engine.schedule import room
 from django_queuety.engine.setbacks import ISOLATE_AFTER_LOSSES
 from django_queuety.engine.suspects import Suspects, company_allowed
@@ -61,7 +63,7 @@ def _lease_branches(
     first, stop = step.next_index, min(step.next_index + count, step.total)
     if first < stop:
         items = step.items(first, stop)
-        together += [Branch(index, item, 1) for index, item in enumerate(items, first)]
+        together += map(to_branch, zip(range(first, stop), items, repeat(1)))
         step.result_bytes += sum(map(len, items[step.expanded - first :]))
     for branches, isolated in ((alone, True), (together, False)):
         if branches:
@@ -87,9 +89,9 @@ def _lease(changes: Changes, step: LockedStep, branches: list[Branch], *, isolat
 
     claimed = {"status": JobStatus.RUNNING.value, "worker_id": worker, "started_us": changes.now}
     old_rows = [(first + index, token) for index, _, _ in branches if index < rowless]
-    new_rows = [(first + index, step.id, index, token, item) for index, item, _ in branches if index >= rowless]
     changes.jobs.update(("id", "token"), old_rows, due_us=None, finished_us=None, **claimed)
-    changes.jobs.insert(("id", "step_id", "index", "token", "stored_item"), new_rows, **claimed)
+    new_rows = [(first + index, index, item) for index, item, _ in branches if index >= rowless]
+    changes.jobs.insert_for_lease(new_rows, step.id, token, **claimed)
 
     deadline_in = None if step.deadline_us is None else step.deadline_us - changes.now
     return Lease(_assignment(step), token, branches, isolated, deadline_in)

@@ -1,7 +1,9 @@
 """What passes between the engine and whoever runs handlers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django_queuety.codec import Entries
@@ -65,6 +67,11 @@ class Branch(NamedTuple):
     index: int  # type: ignore[assignment]  # It hides tuple.index, which nobody needs.
     item: str  # As it is stored.
     attempt: int
+
+
+# From a plain tuple. Every job passes through these, which are twice as quick as calling the class.
+to_outcome: Callable[[tuple[Any, ...]], Outcome] = partial(tuple.__new__, Outcome)
+to_branch: Callable[[tuple[int, str, int]], Branch] = partial(tuple.__new__, Branch)
 
 
 class LeaseKey(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import repeat
 from math import inf
 
 from django_queuety.engine import setbacks
@@ -15,6 +16,7 @@ from django_queuety.vocabulary import JobStatus
 _SUCCESS = ("id", "stored_output", "started_us", "finished_us")
 _PARKED_SUCCESS = ("id", "stored_output", "finished_us")
 _SUCCEEDED = {"status": JobStatus.SUCCEEDED.value, "error_type": "", "error_message": ""}
+_SUCCESSFUL = End.SUCCEEDED  # Looking a member up in its class is slow enough to show here.
 
 # An outcome, with the indexes that its lease still holds.
 _Held = tuple[Outcome, set[int]]
@@ -30,8 +32,8 @@ def record(changes: Changes, reports: Reports) -> list[Setback]:
             if step.stopping_leases:  # A branch that is under both leases is being ended from outside just now.
                 _note_stops(step, step.stopping_leases.held(token), [one for one in outcomes if one.index not in held])
             current = [outcome for outcome in outcomes if outcome.index in held]
-            accepted[step] += [(outcome, held) for outcome in current]
-            unsuccessful += [step.job_id(outcome.index) for outcome in current if outcome.end != End.SUCCEEDED]
+            accepted[step] += zip(current, repeat(held))
+            unsuccessful += [step.job_id(outcome.index) for outcome in current if outcome.end != _SUCCESSFUL]
     jobs = changes.jobs.lock(unsuccessful)
     return [setback for step, entries in accepted.items() for setback in _record_step(changes, step, entries, jobs)]
 
@@ -60,9 +62,9 @@ def _record_step(changes: Changes, step: LockedStep, entries: list[_Held], jobs:
             continue
         held.remove(index)
         step.running -= 1
-        if end == End.SUCCEEDED and started is not None and finished is not None:
+        if end == _SUCCESSFUL and started is not None and finished is not None:
             successes.append((first + index, output, started + offset, finished + offset))
-        elif end == End.SUCCEEDED:  # It was parked, and its row has its start already.
+        elif end == _SUCCESSFUL:  # It was parked, and its row has its start already.
             parked.append((first + index, output, changes.now if finished is None else finished + offset))
         elif (job := jobs[first + index]).status == JobStatus.SUCCEEDED:
             # An atomic handler committed, whatever became of its worker afterwards.

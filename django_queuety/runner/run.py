@@ -11,15 +11,13 @@ from django.core.exceptions import SynchronousOnlyOperation
 
 from django_queuety import context
 from django_queuety.definition.handlers import Handler
-from django_queuety.engine.messages import End, Outcome
+from django_queuety.engine.messages import End, Outcome, to_outcome
 from django_queuety.runner import cleanup, connections, forks, loops
 from django_queuety.runner.atomic import run_atomically
 from django_queuety.runner.failures import NotStarted, classify, timed_out
 from django_queuety.runner.job import RunningJob
 from django_queuety.units import monotonic_us
 
-# Every successful job passes here, and this is twice as quick as calling the class.
-_new_outcome = partial(tuple.__new__, Outcome)
 _SUCCEEDED = End.SUCCEEDED
 
 
@@ -112,6 +110,6 @@ def _ended(job: RunningJob, result: str | BaseException) -> Outcome:
         timeout = timed_out(job.plan)._replace(late_output=str(result) if is_wanted else None)
         return Outcome(job.index, End.FAILED, timeout, job.started_us, now)
     if type(result) is str:  # An exception may claim any `__class__`.
-        return _new_outcome((job.index, _SUCCEEDED, result, job.started_us, now))
+        return to_outcome((job.index, _SUCCEEDED, result, job.started_us, now))
     end, failure = (End.RETURNED, None) if job.lease.revoked else classify(cast("BaseException", result), job)
     return Outcome(job.index, end, failure, job.started_us, now)

@@ -78,6 +78,8 @@ _RETRY = (
 )
 _RETRIED_JOBS = ("due_us IS NOT NULL", "id >= :first AND id <= :last AND cause IS NOT NULL")
 
+_LARGE_LEASE = 500  # A tick claims too few jobs to have more than three of them.
+
 _Retry = tuple[int, int]  # The moment, and the losses to keep.
 _Values = tuple[tuple[str, object], ...]  # Attributes whose value all the rows of a statement share.
 _Batches = defaultdict[tuple[tuple[str, ...], _Values], list[Row]]
@@ -94,6 +96,14 @@ class Jobs:
 
     def insert(self, attributes: tuple[str, ...], rows: Iterable[Row], **same: object) -> None:
         self._inserts[attributes, tuple(same.items())] += rows
+
+    def insert_for_lease(self, rows: list[tuple[int, int, str]], step_id: int, token: int, **same: object) -> None:
+        """Each row has a job's id, index and item. A large lease gets its own statement, which says the rest once."""
+        own = ("id", "index", "stored_item")
+        if len(rows) >= _LARGE_LEASE:
+            self.insert(own, rows, step_id=step_id, token=token, **same)
+        else:
+            self.insert((*own, "step_id", "token"), [(*row, step_id, token) for row in rows], **same)
 
     def update(self, attributes: tuple[str, ...], rows: Iterable[Row], **same: object) -> None:
         """Each row starts with the job's id."""

@@ -1,10 +1,11 @@
 import secrets
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from django_queuety.vocabulary import Pool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class WorkerConfig:
     processes: int = 2
     threads: int = 8
@@ -18,7 +19,7 @@ class WorkerConfig:
     command: tuple[str, ...] = ()  # The interpreter's arguments that start a child through the project's script.
     id: int = field(init=False, default_factory=lambda: secrets.randbits(48))  # Of its `Worker` row.
 
-    @property
+    @cached_property
     def slots(self) -> dict[str, int]:
         """In each process. Signals have threads of their own, so that a slow receiver holds up no run."""
         return {

@@ -25,6 +25,7 @@ _NAP_US = SECOND // 4
 _TIMED_NAP_US = SECOND // 50  # While a job has a timeout.
 _LAST_WORDS_SECONDS = 5.0  # For handing jobs back once the grace is over.
 _HURRIED_SECONDS = 1.5
+_OBJECTS_PER_COLLECTION = 50_000  # A tick makes thousands of rows that are gone by its end, so a sweep would find none.
 _ECHO_US = SECOND // 20  # A wrapper such as `timeout` or `uv run` passes on a signal that the worker also gets itself.
 
 
@@ -51,6 +52,7 @@ class Coordinator:
     def run(self) -> None:
         connections.tune(self._config.id)
         gc.freeze()  # What start-up made stays, so the collector need not walk it again and again.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._selector.register(self._ear, selectors.EVENT_READ)
         self._books = books = Bookkeeper(self._config, self._identity, self._selector)
         with self._bell, self._ear, self._selector, catching_stop_signals(self._on_signal):

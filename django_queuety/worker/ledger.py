@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from django_queuety.engine.messages import End, LeaseKey, Outcome
+from django_queuety.engine.messages import End, LeaseKey, Outcome, to_outcome
 from django_queuety.units import monotonic_us
 from django_queuety.vocabulary import Pool
 from django_queuety.worker.lease_part import LeasePart
@@ -23,7 +23,7 @@ class Ledger:
         """A job that was taken back has been reported already, so what the child says of it is dropped."""
         for key, packed in results.outcomes.items():
             if part := child.parts.get(key):
-                outcomes = [outcome for outcome in map(Outcome._make, packed) if outcome.index in part.pending]
+                outcomes = [outcome for outcome in map(to_outcome, packed) if outcome.index in part.pending]
                 child.note_outcomes(outcomes)
                 if child.overdue:
                     outcomes = [outcome for outcome in outcomes if _has_stopped(child, key, outcome)]

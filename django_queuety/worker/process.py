@@ -64,6 +64,7 @@ class ChildProcess:
         self.parts: dict[LeaseKey, LeasePart] = {}
         self.overdue: dict[JobKey, Overdue] = {}
         self.outbox: list[Order] = []
+        self.is_watched_for_room = False  # Whether the selector wakes when more can be sent to it.
         self._assignments: dict[AssignmentKey, int] = {}  # Those that it knows, and when each was last used.
 
     @property

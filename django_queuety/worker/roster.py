@@ -87,8 +87,10 @@ class Roster:
     def send(self) -> None:
         for child in self.children:
             child.send()
-            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if child.channel.backlog else 0)
-            self._selector.modify(child.channel.socket, events, child)
+            if child.channel.backlog != child.is_watched_for_room:
+                child.is_watched_for_room = child.channel.backlog
+                events = selectors.EVENT_READ | (selectors.EVENT_WRITE if child.channel.backlog else 0)
+                self._selector.modify(child.channel.socket, events, child)
 
     def kill(self, child: ChildProcess) -> str:
         """Says how it ended. Its socket stays open, for the caller to read to the end and close."""

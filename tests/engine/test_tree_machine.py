@@ -67,7 +67,7 @@ class Machine:
         rare = [self.lose_worker, self.lose_the_answer_to_a_commit, self.pause, self.cancel]
         moves = {move: chance.choice([0, 0.3, 1]) for move in rare}
         moves |= {move: chance.choice([0.5, 3]) for move in (self.wait, self.send, self.answer, self.rest)}
-        moves |= {self.work: 12, self.resume: 2, self.retry: 4, self.change_mind: 2}
+        moves |= {self.work: 12, self.resume: 2, self.retry: 4, self.change_mind: 2, self.pause_twice: 0.3}
         self.hows = ["succeeded"] * chance.choice([3, 8, 20]) + ["fatal"] * 4 + list(ENDS)
         for _ in range(chance.choice([1, 1, 1, 2])):
             self.dispatch()
@@ -172,6 +172,14 @@ class Machine:
         for run in self.some([run for run in self.roots() if self.is_retried_forwards(run)]):
             self.retry([run])
             self.chance.choice([self.pause, self.cancel])([run])
+
+    def pause_twice(self):
+        """A child's own pause must outlast its parent's."""
+        for child in self.some([run for run in self.runs("running") if run.parent_id]):
+            if child.parent_run.status == "running":
+                self.pause([child])
+                self.pause([child.parent_run])
+                self.resume([child.parent_run])
 
     def send(self):
         """Often early, and sometimes twice."""

@@ -212,6 +212,8 @@ class Ledger:
     def _check_newest_first(self, run, number):
         later = self._owed_below(run, after=number)
         assert not later, f"step {number} of {run} is undone before {later[0]}"
+        unstopped = self._running_below(run, after=number)
+        assert not unstopped, f"step {number} of {run} is undone beside the handler of {unstopped[0]}"
         # A child that its parent has counted is undone in its parent's turn.
         if run.parent_job_id and self._jobs[run.parent_job_id].status == "succeeded":
             self._check_newest_first(run.parent_run, self._step_above(run).number)
@@ -228,6 +230,15 @@ class Ledger:
         owed = [branch for branch in own if branch.needs_undo and not branch.is_undone and self._is_owed(branch)]
         children = [child for child in run.all_children if self._step_above(child).number > after]
         return owed + [branch for child in children for branch in self._owed_below(child)]
+
+    def _running_below(self, run, after=-1):
+        """The branches whose handlers a cancel has to stop, in the run's steps after that number and below them."""
+        own = [branch for branch in self.branches.values() if branch.run_id == run.pk and branch.number > after]
+        own = [branch for branch in own if not branch.stage.atomic and self._job(branch).status == "cancelled"]
+        children = [child for child in run.all_children if self._step_above(child).number > after]
+        unfinished = [child for child in children if self._jobs[self._job_of[child.pk]].status == "cancelled"]
+        running = [branch for branch in own if any(attempt.is_running for attempt in branch.attempts)]
+        return running + [branch for child in unfinished for branch in self._running_below(child)]
 
     def check_at_rest(self):
         """Once the workers have nothing left to do but run handlers."""

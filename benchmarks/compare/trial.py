@@ -13,7 +13,6 @@ def main(scale: float, checkout: Path, only: str) -> None:
     site.set_up()
     site.migrate()
 
-
     import django_queuety
     from benchmarks.compare.workloads import WORKLOADS
     from benchmarks.site.models import Credit

@@ -3,6 +3,7 @@
 import os
 
 import django
+import psutil
 from django.core.management import call_command
 
 

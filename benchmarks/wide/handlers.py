@@ -5,9 +5,9 @@ import os
 import time
 
 from benchmarks.measure import branch_output, branch_work, total
-from benchmarks.site import journal
+from benchmarks.site import flows, journal
 from benchmarks.site.flows import Output, State, fan_out
-from django_queuety import current_job
+from django_queuety import current_job, workflow
 
 
 def count(state: State) -> State:
@@ -88,7 +88,6 @@ TWO_STEP_CHILDREN = (
         "fan",
         reducer_class=flows.join,
         name="fan",
-        input_keys=[],
         stream_results=True,
     )
 )

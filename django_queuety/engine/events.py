@@ -5,7 +5,6 @@ from django_queuety.conf import did_you_mean
 from django_queuety.db import Session
 from django_queuety.definition.plan import Plan
 from django_queuety.exceptions import InvalidTransition, QueuetyError
-from django_queuety.kinds.waiting import Waiting
 from django_queuety.models import Workflow
 from django_queuety.store.inbox import Outbox
 from django_queuety.store.tables import EVENTS, RUNS
@@ -49,7 +48,7 @@ def send(session: Session, run_id: int, name: str, payload: str, key: str | None
 
 
 def _awaited(plan: Plan) -> set[str]:
-    return {name for step in plan.steps if isinstance(step.kind, Waiting) and (name := step.kind.event_name(step))}
+    return {name for step in plan.steps if (name := step.kind.event_name(step))}
 
 
 def _is_awaited_below(plan: Plan, name: str) -> bool:

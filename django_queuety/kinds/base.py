@@ -81,6 +81,7 @@ class Kind:
     is_internal = False
     waits_for: Wait | None = None  # If set, its branch is parked, and takes no slot: see `waiting.Waiting`.
     jump_settings: tuple[str, ...] = ()  # Those of its settings that hold the name of a step, or None.
+    undoes = False  # Its branches take back those of a visit: see `undo.Target`.
     reads_rows = False  # `arguments` makes a query, so it is never called on an event loop.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,6 +101,10 @@ class Kind:
     def items(self, step: "LockedStep", first: int, stop: int) -> list[str]:
         """The stored item of each branch from `first` up to `stop`."""
         return ["null"] * (stop - first)
+
+    def event_name(self, plan: StepPlan) -> str | None:
+        """For a kind that waits: the event that ends the wait, if one does. Its payload becomes the result."""
+        return None
 
     # Calling. This runs in the handler's process.
 

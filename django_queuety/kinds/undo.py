@@ -50,6 +50,7 @@ class Undo(Kind):
     role = Role.ASIDE
     signature = Signature("undo", ("state", "output"))
     output = Output.NOTHING
+    undoes = True
     reads_rows = True
 
     def find_plan(self, plan: Plan, position: int) -> StepPlan | None:

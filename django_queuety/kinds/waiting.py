@@ -28,10 +28,6 @@ class Waiting(Kind):
     def count_branches(self, plan: StepPlan, state: Entries) -> int:
         return 1
 
-    def event_name(self, plan: StepPlan) -> str | None:
-        """The event that ends the wait, if one does. Its payload becomes the result."""
-        return None
-
     def due_us(self, step: "LockedStep", since_us: int) -> int | None:
         """When the wait that began at `since_us` runs out, if it ever does."""
         timeout = step.plan.settings["timeout"]

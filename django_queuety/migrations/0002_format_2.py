@@ -186,7 +186,7 @@ TREES_AND_UNDO = [
             "base_manager_name": "objects",
             "default_permissions": ("view", "delete"),
             "permissions": [
-                ("operate_workflow", "Can retry, cancel, pause and resume workflow runs"),
+                ("operate_workflow", "Can retry, cancel, pause, resume and wake workflow runs"),
                 ("approve_workflow", "Can approve and reject workflow runs"),
                 ("view_workflow_data", "Can view state, items, outputs and errors of workflow runs"),
             ],

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from django.utils.translation import gettext as _
 
 from django_queuety import job_ids, kinds
-from django_queuety.kinds.undo import Target, Undo
+from django_queuety.kinds.undo import Target
 from django_queuety.leases import to_ranges
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.rows import light_runs
 from django_queuety.vocabulary import JobStatus, RunStatus
 
 WAITS = tuple(kind.name for kind in kinds.every() if kind.waits_for)
-UNDOS = tuple(kind.name for kind in kinds.every() if isinstance(kind, Undo))
+UNDOS = tuple(kind.name for kind in kinds.every() if kind.undoes)
 
 
 class Counts(NamedTuple):

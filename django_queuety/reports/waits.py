@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from django.utils.translation import gettext as _
 
 from django_queuety.definition.plan import StepPlan
-from django_queuety.kinds.waiting import Waiting
 from django_queuety.models import Step
 from django_queuety.reports import wording
 from django_queuety.units import to_us
@@ -73,7 +72,7 @@ def has_begun(step: Step, now_us: int) -> bool:
 def awaited(step: Step, plan: StepPlan, now_us: int) -> Awaited | None:
     """None unless the step is a wait that has not ended. It makes no query."""
     kind = plan.kind
-    if not isinstance(kind, Waiting) or not kind.waits_for or step.status != StepStatus.RUNNING or plan.unreadable:
+    if not kind.waits_for or step.status != StepStatus.RUNNING or plan.unreadable:
         return None
     if not has_begun(step, now_us):
         return Awaited(kind.waits_for, step, plan, kind.event_name(plan), None, is_open=False)

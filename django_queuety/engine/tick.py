@@ -16,11 +16,12 @@ from django_queuety.engine.messages import Reports, StepView
 from django_queuety.engine.record import record
 from django_queuety.engine.schedule import finish
 from django_queuety.engine.stop import keep_late_outcomes
-from django_queuety.engine.survey import Survey, Wanted, survey
+from django_queuety.engine.survey import Survey, Surveyor, Wanted
 from django_queuety.engine.suspects import Suspects
 from django_queuety.store.cache import ContentsCache
 from django_queuety.store.changes import Changes
 from django_queuety.store.tables import STEPS, STEPS_WITH_RUNS
+from django_queuety.vocabulary import BULK_LINES
 
 _MAIL_RETRY_US = 20_000
 
@@ -37,7 +38,7 @@ class Engine:
         self.faults = Faults()
         self.suspects = Suspects()
         self._claimant = Claimant(demand)
-        self._expects_bulk = False
+        self._surveyor = Surveyor()
 
     def tick(self, reports: Reports, wait_for: int | None = None) -> Tick:
         """One transaction. It raises only for a database error that would stop any other transaction too."""
@@ -47,8 +48,8 @@ class Engine:
         session, wanted = self.session, self._wanted(agenda)
         if session.single_writer and not wanted.named:
             # Look before taking the only write lock, so that an idle worker never holds it.
-            found = survey(session, wanted)
-            if not (found.rows or found.is_gate_due or found.has_mail or found.has_bulk > wanted.bulk):
+            found = self._surveyor.survey(session, wanted)
+            if not (found.rows or found.is_gate_due or found.has_mail):
                 return Tick(wake_in_us=_time_until(found.next_wake_us, found.now_us + session.skew_us))
         suspects, changes = self.suspects.without(agenda.reports), None
         try:
@@ -57,7 +58,7 @@ class Engine:
                     session.defer(_WAIT, step=agenda.wait_for)
                 if wanted.named:
                     session.reserve_ids(STEPS, len(wanted.named))
-                found = survey(session, wanted)
+                found = self._surveyor.survey(session, wanted)
                 changes = Changes(session, found.now_us, worker=self.worker, cache=self.cache)
                 tick = self._work(changes, agenda, found, suspects)
         except Exception as error:
@@ -72,9 +73,7 @@ class Engine:
         if agenda.only is not None:
             return Wanted(agenda.only, due=False, pools={})
         demand, reported = self.demand, {key.step_id for key in agenda.reports}
-        return Wanted(
-            reported, True, demand.step_limits(), demand.queues, demand.shunned(), agenda.avoided, self._expects_bulk
-        )
+        return Wanted(reported, True, demand.step_limits(), demand.queues, demand.shunned(), agenda.avoided)
 
     def _work(self, changes: Changes, agenda: Agenda, found: Survey, suspects: Suspects) -> Tick:
         for step in changes.take(found.rows):
@@ -100,9 +99,9 @@ class Engine:
         gate_wake = gates.write()
 
         steps = changes.steps.values()
-        has_missed_bulk = found.has_bulk and not self._expects_bulk
-        self._expects_bulk = found.has_bulk or changes.children_started > 0
-        tick.again = changes.again or bool(entries) or has_missed_bulk or _has_left_work(changes, found, tick)
+        if changes.children_started:
+            self._surveyor.expect(BULK_LINES.values())
+        tick.again = changes.again or bool(entries) or _has_left_work(changes, found, tick)
         # Whoever has the runs that the mail is for may not know of it.
         mail_wake = changes.now + _MAIL_RETRY_US if found.has_mail and not entries else None
         wakes = [

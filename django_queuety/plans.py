@@ -47,8 +47,8 @@ def _resolve_workflow(document: Document) -> Plan:
     on_failure = document["on_failure"] and resolve(document["on_failure"], document["options"])
     plan = Plan(steps, on_failure, document.get("undo_on_failure", False), is_awaited)
     for step in steps:
-        for setting in step.kind.jump_settings:
-            if (target := step.settings[setting]) is not None and target not in plan.positions:
+        for setting, target in step.kind.jumps(step).items():
+            if target is not None and target not in plan.positions:
                 hint = did_you_mean(target, plan.positions)
                 raise DefinitionError(f"Step {step.name!r}: {setting} names no step: {target!r}. {hint}")
     return plan

@@ -41,7 +41,8 @@ def advance(changes: Changes) -> list[Setback]:
                 setbacks += expire(changes, step)
             if step.status == StepStatus.RUNNING and not is_expiring(step, changes.now):
                 verdicts[step] = step.verdict()
-        _judge(changes, {step: verdict for step, verdict in verdicts.items() if verdict is not None})
+        if verdicts := {step: verdict for step, verdict in verdicts.items() if verdict is not None}:
+            _judge(changes, verdicts)
         keep_late_outcomes(changes, steps)
         for step in steps:
             add_cleanup(changes, step)
@@ -125,8 +126,10 @@ def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
         changes.add_step(new_sequel(step, step.plan.reducer, changes.now))
     elif settlement.next_step is None:
         _go_to(changes, step, step.position + 1)
+    elif (position := run.contents.plan.positions.get(settlement.next_step)) is None:
+        fail_run(changes, step, f"Step {step.name!r} failed: there is no step {settlement.next_step!r} to go to.")
     else:
-        _go_to(changes, step, run.contents.plan.positions[settlement.next_step])
+        _go_to(changes, step, position)
 
 
 def _go_to(changes: Changes, step: LockedStep, position: int) -> None:

@@ -11,6 +11,7 @@ from django_queuety.models import Workflow
 from django_queuety.signals import DurableSignal
 from django_queuety.store.changes import Changes
 from django_queuety.store.rows import LockedRun, LockedStep
+from django_queuety.text import summary_of
 from django_queuety.vocabulary import BULK_LINES, Cleanup, StepStatus, UndoMark
 
 
@@ -34,6 +35,8 @@ def _new_current_step(run: LockedRun, plan: StepPlan, position: int, now: int) -
         step.total = plan.kind.count_branches(plan, run.contents.state)
     except CannotOpen as reason:
         step.error = str(reason)
+    except Exception as error:  # Left to `faults`, this would be blamed on the step before.
+        step.error = f"its kind could not open it ({summary_of(error)})."
     return step
 
 

@@ -27,7 +27,9 @@ class Approval(Waiting):
     name = "approval"
     label = _("approval")
     waits_for = Wait.APPROVAL
-    jump_settings = ("on_timeout", "on_reject")
+
+    def jumps(self, plan: StepPlan) -> dict[str, str | None]:
+        return super().jumps(plan) | {"on_reject": plan.settings["on_reject"]}
 
     def missing(self, plan: StepPlan) -> str:
         return "Nobody approved or rejected it"

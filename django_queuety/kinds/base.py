@@ -59,7 +59,7 @@ class Outcomes(NamedTuple):
 class Settlement:
     """What follows from a step's success."""
 
-    update: Entries = field(default_factory=dict)  # To merge into the state.
+    update: Entries = field(default_factory=dict)  # To merge into the state. `codec.encode_state` makes these.
     next_step: str | None = None  # The name of a step to jump to. Without one, the run goes on in order.
     signal: DurableSignal | None = None  # To send, with the step as its argument `step`.
     cancels: bool = False  # The run is cancelled, once the update has been merged.
@@ -75,12 +75,12 @@ class Kind:
     output = Output.UPDATE
     # Its branches run side by side. They share a read-only state, none can jump, and pages count them.
     fans_out = False
+    aggregates = False  # Its result is an aggregate of its branches, which a run's state shows before it settles.
     has_items = False  # Each branch has an item that is worth showing.
     pool: Pool | None = None  # Without one, it depends on whether the handlers are async.
     # It is the app's own bookkeeping. It needs neither the state nor the definition, and a run's page leaves it out.
     is_internal = False
     waits_for: Wait | None = None  # If set, its branch is parked, and takes no slot: see `waiting.Waiting`.
-    jump_settings: tuple[str, ...] = ()  # Those of its settings that hold the name of a step, or None.
     undoes = False  # Its branches take back those of a visit: see `undo.Target`.
     reads_rows = False  # `arguments` makes a query, so it is never called on an event loop.
 
@@ -93,6 +93,10 @@ class Kind:
     def find_plan(self, plan: Plan, position: int) -> StepPlan | None:
         """The plan of a row of this kind. `position` is that of the visit which it is or follows."""
         return plan.steps[position] if position < len(plan.steps) else None
+
+    def jumps(self, plan: StepPlan) -> dict[str, str | None]:
+        """The steps that its settings name, each under the words for it. A name that no step has is refused."""
+        return {}
 
     def count_branches(self, plan: StepPlan, state: Entries) -> int:
         """How many jobs the step has, or raise `CannotOpen`. With none, it settles at once."""

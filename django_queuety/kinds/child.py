@@ -62,9 +62,9 @@ def _result_keys(plan: Plan) -> set[str]:
     """Where a run's fan-outs put their aggregates, with those of the children that merge into its state."""
     keys = set()
     for step in plan.steps:
-        if step.kind.output is Output.VALUE:
+        if step.kind.aggregates:
             keys.add(codec.encode(step.result_key))
-        else:
+        elif step.kind.output is Output.UPDATE:
             keys.update(*(_result_keys(member.child.plan) for member in step.handlers if member.child))
     return keys
 

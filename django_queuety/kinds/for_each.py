@@ -28,6 +28,7 @@ class ForEach(Kind):
     signature = Signature("handle_item", ("state", "item", "index"))
     output = Output.VALUE
     fans_out = True
+    aggregates = True
     has_items = True
 
     def count_branches(self, plan: StepPlan, state: Entries) -> int:

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 class Sleep(Waiting):
     name = "sleep"
     waits_for = Wait.SLEEP
-    jump_settings = ()
 
     def count_branches(self, plan: StepPlan, state: Entries) -> int:
         if plan.settings["until_key"] is not None:

@@ -23,7 +23,9 @@ class Waiting(Kind):
     """The defaults are those of a wait with the settings `result_key`, `timeout` and `on_timeout`."""
 
     options = frozenset()
-    jump_settings: tuple[str, ...] = ("on_timeout",)
+
+    def jumps(self, plan: StepPlan) -> dict[str, str | None]:
+        return {"on_timeout": plan.settings.get("on_timeout")}
 
     def count_branches(self, plan: StepPlan, state: Entries) -> int:
         return 1

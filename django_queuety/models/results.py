@@ -113,6 +113,6 @@ def decode_state(entries: Entries) -> dict[Any, Any]:
 
 
 def aggregate_so_far(run_id: int, number: int) -> dict[str, Any]:
-    """What that step of the run would add to the state if it settled now. Only a step of values adds anything."""
+    """What that step of the run would add to the state if it settled now. Most kinds add nothing."""
     steps = Step.every.filter(workflow=run_id, number=number)
-    return {step.result_key: _build(step) for step in steps if kinds.named(step.kind).output is kinds.Output.VALUE}
+    return {step.result_key: _build(step) for step in steps if kinds.named(step.kind).aggregates}

@@ -27,6 +27,7 @@ from enum import Enum
 from json.encoder import encode_basestring_ascii as quote
 from math import isfinite
 from pathlib import PurePath
+from types import CoroutineType
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -138,7 +139,12 @@ def same_keys() -> Refusal:
 
 
 def _is_unhashable(text: str) -> bool:
-    """Whether this comes back as a list, a dict or a set."""
+    """Whether this comes back as a list, a dict or a set, or as an instance that holds one."""
+    if text.startswith('{"$":"registered"'):
+        try:
+            hash(decode(text))
+        except (TypeError, SerializationError):
+            return True
     return text.startswith(("[", "{}", '{"$":"dict"', '{"$":"set"')) or (text[0] == "{" and text[:5] != '{"$":')
 
 
@@ -350,6 +356,8 @@ def _key_or_row(row: object) -> object:
 
 def _unstorable(value: object) -> Refusal:
     kind = type(value)
+    if kind is CoroutineType:
+        return Refusal("a coroutine is not a storable type; await it first")
     if is_dataclass(kind):
         hint = "use dataclasses.asdict(value)"
     elif hasattr(kind, "model_dump"):  # A pydantic model is iterable, but a list of it is no use.

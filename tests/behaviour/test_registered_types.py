@@ -198,3 +198,28 @@ def test_the_manuals_example(db, tmp_path, monkeypatch):
 
     run = finished(prices.pricing.dispatch({"prices": [prices.Money(Decimal(1), "EUR")]}))
     assert run.state == {"prices": [prices.Money(Decimal(1), "EUR")], "currencies": {"EUR"}}
+
+
+@dataclass(frozen=True)
+class Line:
+    price: Money
+    tags: tuple[str, ...] = ()
+
+
+register_type(Line, "test.Line", vars, lambda fields: Line(**fields))
+
+
+def test_vars_keeps_a_registered_value_inside_another():
+    assert codec.decode(codec.encode(Line(EURO))).price == EURO
+
+
+def test_a_set_is_refused_if_a_member_would_come_back_unhashable():
+    with pytest.raises(SerializationError, match="a Line cannot be stored in a set"):
+        codec.encode({Line(EURO, ("x",))})
+
+
+def test_a_coroutine_is_refused_with_the_advice_to_await_it():
+    coroutine = echo_async({}, 1, 0)
+    with pytest.raises(SerializationError, match="await it first"):
+        codec.encode([coroutine])
+    coroutine.close()

@@ -19,8 +19,9 @@ class QueuetyConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from django_queuety.store import cascade, loading  # They import the models.
+        from django_queuety.store import cascade, going_back, loading  # They import the models.
 
+        pre_migrate.connect(going_back.before_migrate, sender=self)
         pre_migrate.connect(cascade.before_migrate, sender=self)
         post_migrate.connect(cascade.after_migrate, sender=self)
         loading.connect()

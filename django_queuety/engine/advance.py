@@ -9,7 +9,7 @@ from django_queuety.engine.parking import park
 from django_queuety.engine.record import record
 from django_queuety.engine.schedule import fill_narrow
 from django_queuety.engine.setbacks import Setback
-from django_queuety.engine.steps import add_cleanup, add_signal, new_sequel, new_visit
+from django_queuety.engine.steps import add_cleanup, add_cleanup_now, add_signal, new_sequel, new_visit
 from django_queuety.engine.stop import abandon, expire, is_expiring, is_overdue, keep_late_outcomes
 from django_queuety.engine.waits import end_waits
 from django_queuety.exceptions import SerializationError
@@ -108,6 +108,7 @@ def _settle(changes: Changes, step: LockedStep, outcomes: Outcomes) -> None:
     run = step.run
     fill_narrow(changes, step)  # Now, because the state that holds its items is about to change.
     undo.after_settling(changes, step)
+    add_cleanup_now(changes, step)  # It may have failed and been retried, and only it knows that error.
     settlement = step.plan.kind.settle(step, outcomes)
     if settlement.signal:
         add_signal(changes, step, settlement.signal, step=step.id)

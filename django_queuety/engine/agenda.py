@@ -37,6 +37,6 @@ class Tick:
 class StepFault(Exception):
     """A tick was rolled back because of something in one of these steps. Its cause is the error."""
 
-    def __init__(self, step_ids: list[int]) -> None:
-        super().__init__(step_ids)
-        self.step_ids = step_ids
+    def __init__(self, run_ids: dict[int, int]) -> None:
+        super().__init__(run_ids)
+        self.run_ids = run_ids  # By step id.

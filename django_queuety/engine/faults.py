@@ -8,7 +8,8 @@ the culprit:
 2. Its outcomes are recorded apart from all else, and halved in the same way. An outcome that is refused by itself
    becomes a failure of its job, which says why.
 3. The step is judged and claimed from. If that is what is refused, the step fails, and its run says why.
-4. If even that is refused, the step is set aside for a while, and the worker says that it cannot record.
+4. If even that is refused, or the step still has an outcome that cannot be recorded in any form, the step is set aside
+   for a while, and the worker says that it cannot record.
 """
 
 import logging
@@ -46,6 +47,7 @@ class _Trial:
     most: int = 0  # How many outcomes to record at once, or 0 for all.
     strikes: int = 0
     reason: str = ""
+    run_id: int | None = None  # Known once its one step has been refused.
     original: tuple[LeaseKey, Outcome] | None = None  # The outcome for which a plainer one is being tried.
 
 
@@ -63,7 +65,7 @@ class Faults:
 
     @property
     def trouble(self) -> str:
-        """Why some step can be neither recorded nor failed, or nothing."""
+        """Why some step has been set aside, or nothing."""
         return next((entry.reason for entry in self._set_aside.values()), "")
 
     def contain(self, transact: Callable[[Agenda], Tick], agenda: Agenda) -> Tick:
@@ -78,7 +80,7 @@ class Faults:
         try:
             tick = transact(replace(agenda, reports=chosen, avoided=avoided))
         except StepFault as fault:
-            self._trials.extendleft(reversed(_narrow(fault.step_ids)))
+            self._trials.extendleft(reversed(_narrow(list(fault.run_ids))))
             return Tick(unrecorded=agenda.reports, again=True)
         self._set_aside = {step_id: entry for step_id, entry in self._set_aside.items() if step_id in avoided}
         tick.unrecorded |= kept
@@ -108,6 +110,8 @@ class Faults:
             trial.most, trial.strikes, trial.original = 2 * trial.most, 0, None
         else:
             self._trials.popleft()
+            if trial.stage is _Stage.FAIL and any(later.values()):  # They would roll back every ordinary tick.
+                self._set_step_aside(trial)
         for key, outcomes in later.items():
             tick.unrecorded[key] = tick.unrecorded.get(key, []) + outcomes
         tick.unrecorded |= others
@@ -129,7 +133,7 @@ class Faults:
             return own
 
         error, [step_id] = fault.__cause__ or fault, trial.step_ids
-        trial.strikes, reason = 0, _reason(error)
+        trial.strikes, trial.run_id, reason = 0, fault.run_ids.get(step_id, trial.run_id), _reason(error)
         if trial.stage is _Stage.RECORD:
             [(key, [outcome])] = chosen.items()
             if substitute := _substitute(outcome, reason):
@@ -138,18 +142,19 @@ class Faults:
             if trial.original:  # No plainer outcome has helped, so this one was not to blame.
                 own = _replaced(own, *trial.original)
         if not isinstance(error, Error) and step_id not in self._set_aside:
-            logger.error("A bug in django_queuety stopped step %s.", step_id, exc_info=error)
+            logger.error("A bug in django_queuety stopped run %s.", trial.run_id, exc_info=error)
+        trial.reason = reason
         if trial.stage is _Stage.FAIL:
-            self._set_step_aside(step_id, reason)
+            self._set_step_aside(trial)
             self._trials.popleft()
-        else:
-            trial.stage, trial.reason = _Stage.FAIL, reason
+        trial.stage = _Stage.FAIL
         return own
 
-    def _set_step_aside(self, step_id: int, reason: str) -> None:
+    def _set_step_aside(self, trial: _Trial) -> None:
+        [step_id], reason = trial.step_ids, f"Run {trial.run_id}: {trial.reason}"
         if step_id not in self._set_aside:
-            logger.error("Step %s can be neither recorded nor failed, and is set aside: %s", step_id, printable(reason))
-        self._set_aside[step_id] = _SetAside(monotonic_us() + _SET_ASIDE_US, f"Step {step_id}: {reason}")
+            logger.error("A step cannot be recorded, and is set aside. %s", printable(reason))
+        self._set_aside[step_id] = _SetAside(monotonic_us() + _SET_ASIDE_US, reason)
 
 
 def _narrow(step_ids: list[int]) -> list[_Trial]:

@@ -42,8 +42,13 @@ def _new_current_step(run: LockedRun, plan: StepPlan, position: int, now: int) -
 
 def add_cleanup(changes: Changes, failed: LockedStep) -> None:
     """Start the `on_failure` job that the run is owed, if no handler of its step is still running."""
+    if not failed.has_handlers_running:
+        add_cleanup_now(changes, failed)
+
+
+def add_cleanup_now(changes: Changes, failed: LockedStep) -> None:
     run = failed.run
-    if run.cleanup == Cleanup.OWED and failed.number == run.current_number and not failed.has_handlers_running:
+    if run.cleanup == Cleanup.OWED and failed.number == run.current_number:
         plan = plans.step_plan(run.contents.plan, ON_FAILURE.name, failed.position)
         step = _new_step(run, plan, failed.position, changes.now)
         step.total, step.argument = 1, failed.argument

@@ -62,7 +62,7 @@ class Engine:
                 changes = Changes(session, found.now_us, worker=self.worker, cache=self.cache)
                 tick = self._work(changes, agenda, found, suspects)
         except Exception as error:
-            stored = [step.id for step in changes.steps.values() if step.saved] if changes else []
+            stored = {step.id: step.workflow_id for step in changes.steps.values() if step.saved} if changes else {}
             if not stored or (isinstance(error, Error) and not session.is_refusal(error)):
                 raise
             raise StepFault(stored) from error

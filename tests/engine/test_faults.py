@@ -150,3 +150,28 @@ def test_an_error_that_is_about_no_run_fails_none(driver):
             cursor.execute("ALTER TABLE elsewhere RENAME TO django_queuety_job")
     worker.tick(reports)
     assert statuses(runs) == {"completed"}
+
+
+@pytest.mark.parametrize(("model", "event"), [(Job, "UPDATE"), (Attempt, "INSERT")])
+def test_an_outcome_that_is_refused_in_every_form_holds_up_no_other_run(driver, model, event):
+    worker, run = driver(), fan_out().dispatch({"items": [0]})
+    reports = reports_for(worker.tick(slots=AMPLE).leases, End.FAILED, BROKEN)
+    with refusing(model, event, f"NEW.step_id = {run.steps.get().pk}"):
+        others = crowd()
+        tick = worker.settle(reports, slots=AMPLE)
+        tick = worker.settle(tick.unrecorded | reports_for(tick.leases), slots=AMPLE)
+    assert (statuses([run]), statuses(others)) == ({"failed"}, {"completed"})
+    assert worker.engine.faults.trouble.startswith(f"Run {run.pk}: the database refused")
+    worker.engine.faults = faults.Faults()
+    assert not worker.settle(tick.unrecorded, slots=AMPLE).unrecorded
+
+
+def test_on_failure_gets_its_error_although_a_retry_has_let_the_step_succeed(driver):
+    worker, run = driver(), fan_out().then(single).on_failure(cleanup).dispatch({"items": [0]})
+    reports = reports_for(worker.tick(slots=AMPLE).leases)
+    with refusing(Job, "UPDATE", "NEW.id > 0"):
+        unrecorded = worker.settle(reports).unrecorded
+    retry_workflow(run)
+    worker.engine.faults = faults.Faults()
+    [lease] = worker.settle(unrecorded, slots=AMPLE).leases
+    assert lease.assignment.name == "on_failure" and MESSAGE in lease.assignment.argument

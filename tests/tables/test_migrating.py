@@ -1,7 +1,7 @@
 import importlib
 
 import pytest
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
@@ -61,6 +61,18 @@ def test_migrating_to_zero_leaves_nothing_and_forwards_works_again(empty_databas
     assert not schema()
     call_command("migrate", "django_queuety", verbosity=0)
     run_and_delete()
+
+
+def test_going_back_to_format_1_is_refused_while_a_run_needs_format_2(empty_database):
+    call_command("migrate", "django_queuety", verbosity=0)
+    flows.summed.dispatch({"items": [1]})
+    tree = flows.listeners.dispatch({"items": [1]})
+    with pytest.raises(CommandError, match=f"run {tree.pk} has child runs, waits or undos"):
+        call_command("migrate", "django_queuety", "0001", verbosity=0)
+    tree.delete()
+    call_command("migrate", "django_queuety", "0001", verbosity=0)
+    call_command("migrate", "django_queuety", verbosity=0)
+    assert drain() > 0
 
 
 def test_a_database_without_migrations_deletes_whole_runs(empty_database, settings):

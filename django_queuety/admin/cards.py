@@ -17,7 +17,7 @@ from django_queuety.reports.branches import branches, has_children, is_undo, is_
 from django_queuety.reports.failures import FailureGroup, next_retry
 from django_queuety.reports.steps import StepSummary, is_race
 from django_queuety.reports.timeline import BranchTimes
-from django_queuety.text import storable
+from django_queuety.text import printable, storable
 from django_queuety.vocabulary import ForEachMode, JobStatus, RunStatus, StepStatus
 
 Card = dict[str, Any]
@@ -61,6 +61,8 @@ def _card(viewer: Viewer, summary: StepSummary, times: list[BranchTimes], now_us
         "elapsed": wording.duration(summary.elapsed_us),
         "options": _options(summary),
         "reason": summary.reason,
+        "decision": summary.decision,
+        "comment": summary.decision and printable(summary.decision.comment, multiline=True),
     }
     if summary.is_fan_out:
         counts = marks.branch_counts(step)

@@ -143,6 +143,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
             "delete_url": viewer.url(Workflow, "delete", run.pk) if self.has_delete_permission(request, run) else "",
             "reason": report.reason,
             "setback": cards.setback_card(viewer, report.current.step),
+            "last_decision": report.current.decision if run.status == RunStatus.CANCELLED else None,
             "has_failed": run.status == RunStatus.FAILED,
             "retry": report.retry,
             "root_url": run.root_id and viewer.page(Workflow, run.root_id),

@@ -6,6 +6,7 @@ from django_queuety import codec
 from django_queuety.engine import operations, undo
 from django_queuety.engine.messages import Failure
 from django_queuety.engine.stop import abandon
+from django_queuety.kinds.approval import APPROVAL
 from django_queuety.store.changes import Changes
 from django_queuety.store.contents import NOT_READ
 from django_queuety.store.inbox import Entry
@@ -139,6 +140,9 @@ def _failure(step: LockedStep, first_failures: list[Failure]) -> Failure:
     """The cause itself, where a job is the cause, so that a parent groups its branches by what went wrong."""
     run, place = step.run, f"{step.run.name}, step {step.name}"
     if run.status == RunStatus.CANCELLED and run.question == Question.RESULT:
+        if APPROVAL.has_cancelled(step):  # With a place of its own, it is not grouped with plain cancels.
+            message = f"Run {run.id} was cancelled, because its approval {step.name!r} was rejected."
+            return Failure("WorkflowCancelled", message, f"{run.name}, approval {step.name}")
         return Failure("WorkflowCancelled", f"Run {run.id} was cancelled.", place)
     if first_failures and step.status == StepStatus.FAILED and not step.obstacle:
         return first_failures[0]

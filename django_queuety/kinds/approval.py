@@ -48,5 +48,12 @@ class Approval(Waiting):
         result = codec.decode(settlement.update[codec.encode(step.plan.result_key)])
         return replace(settlement, cancels=settlement.next_step is None and not result["approved"])
 
+    def has_cancelled(self, step: "LockedStep") -> bool:
+        """Whether a rejection at this step, on which a cancelled run has ended, is what cancelled it."""
+        if step.plan.kind is not self or not step.succeeded or step.plan.settings["on_reject"] is not None:
+            return False
+        result = codec.decode(step.run.contents.state.get(codec.encode(step.plan.result_key), "null"))
+        return isinstance(result, dict) and result.get("approved") is False
+
 
 APPROVAL = register(Approval())

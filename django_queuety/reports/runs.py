@@ -58,7 +58,7 @@ def workflow_names(most: int) -> list[str]:
 
 
 def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_STEPS) -> RunReport:
-    """`with_data` adds winners' items and outputs. Raises `Workflow.DoesNotExist` if the run was deleted meanwhile."""
+    """`with_data` adds winners' values and who decided what. Raises `Workflow.DoesNotExist` if the run is gone."""
     # No later rows than the run as it was read knows of, so that the report is of one moment.
     rows = shown_steps().filter(workflow=run, number__lt=run.step_count).defer("argument")
     steps = list(rows.order_by("-number")[:most_steps])[::-1]

@@ -11,6 +11,7 @@ from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import previews
 from django_queuety.reports.branches import is_undo
 from django_queuety.reports.children import Child, children_of
+from django_queuety.reports.decisions import Decided, decisions
 from django_queuety.reports.pace import Pace, elapsed_us, pace_of, paces
 from django_queuety.reports.previews import Preview
 from django_queuety.reports.reasons import Reason, why_waiting
@@ -39,6 +40,7 @@ class StepSummary:
     winner: Winner | None
     reason: Reason | None
     children: list[Child]
+    decision: Decided | None
 
     @property
     def is_fan_out(self) -> bool:
@@ -59,13 +61,15 @@ def summarise(run: Workflow, steps: Sequence[Step], fleet: Fleet, *, with_data: 
     winners, summaries, now = _winners(steps, with_data), [], fleet.now_us
     held = StepStatus.RUNNING if run.status == RunStatus.PAUSED else None
     rates = paces([step for step in steps if step.kind in FAN_OUTS and step.status != held], now)
-    children = children_of(steps, fleet)
+    children, decided = children_of(steps, fleet), decisions(steps, with_data=with_data)
     for step in steps:
         plan = run.plan_of(step)
         pace = pace_of(step, plan, rates[step.pk]) if step.pk in rates else None
         reason = why_waiting(run, step, fleet)
         winner, below = winners.get(step.pk), children.get(step.pk, [])
-        summaries.append(StepSummary(step, plan, elapsed_us(step, now), pace, winner, reason, below))
+        summaries.append(
+            StepSummary(step, plan, elapsed_us(step, now), pace, winner, reason, below, decided.get(step.pk))
+        )
     return summaries
 
 

@@ -179,3 +179,12 @@ def test_users_text_stays_text(admin_client):
     pages["refused"] = admin_client.post(approval(run.children.get(), "approve"), {"comment": f"</textarea>{MARKUP}\0"})
     for address, response in pages.items():
         assert not re.search(r"<script(?![^>]* src=\"/)|<[^>]* (on\w+|style)=", response.content.decode()), address
+
+
+@pytest.mark.parametrize(("view", "outcome"), [("approve", "approved"), ("reject", "rejected")])
+def test_a_run_s_page_gives_the_decision_but_keeps_who_and_why_as_data(staff, admin_client, view, outcome):
+    run = finished(trees.review(), {})
+    admin_client.post(approval(run, view), {"comment": f"{SECRET} {MARKUP}"})
+    assert f"“review” was {outcome} by admin. {SECRET} {MARKUP}" in text(admin_client.get(page_of(run)))
+    shown = text(staff("view_workflow").get(page_of(run)))
+    assert f"“review” was {outcome}." in shown and SECRET not in shown and "by admin" not in shown

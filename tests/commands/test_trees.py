@@ -7,7 +7,7 @@ import sys
 import pytest
 from django.core.management import CommandError
 
-from django_queuety import cancel_workflow, workflow
+from django_queuety import cancel_workflow, reject_workflow, workflow
 from django_queuety.testing import drain
 from tests.admin import trees
 from tests.admin.flows import finished
@@ -141,3 +141,21 @@ def test_watch_waits_for_the_undos(queuety, worker):
     run = cancel_workflow(finished(trees.TRIP, {"hotels": ["inn"]}))
     worker()
     assert "Undo: The run has been undone." in queuety("status", run.pk, "--watch")
+
+
+def test_a_rejection_shows_in_the_child_and_in_its_parent(queuety):
+    root = finished(trees.ingest(fail_fast=False), {"documents": ["ask", "ask", "bad"]})
+    rejected, cancelled, _ = root.children.order_by("pk")
+    reject_workflow(rejected, by="ann", comment=NASTY + "x" * 50_000)
+    cancel_workflow(cancelled)
+    drain()
+    text = queuety("status", rejected.pk)
+    assert "Decision: “sign” was rejected by ann.\n" in text and text.replace("\n", "").isprintable()
+    decision = queuety("status", rejected.pk, "--json")["steps"][-1]["decision"]
+    assert (decision["approved"], decision["by"]) == (False, "ann") and decision["comment"].startswith(NASTY)
+    assert "Decision" not in queuety("status", cancelled.pk)
+
+    text = queuety("status", root.pk)
+    assert f"Run {rejected.pk} was cancelled, because its approval 'sign' was rejected." in text
+    assert "1 x WorkflowCancelled in document, at approval sign\n" in text
+    assert "1 x WorkflowCancelled in document, at step sign\n" in text

@@ -72,6 +72,7 @@ def _step(summary: StepSummary) -> Document:
         **_pick(step, "visit", "mode", "quorum", "settled", "error"),
         "children": [_child(child) for child in summary.children],
         "winner": summary.winner and _winner(summary.winner),
+        "decision": summary.decision and _pick(summary.decision, "approved", "by", "comment"),
         "elapsed_seconds": summary.elapsed_us / SECOND,
         "per_second": pace and round(pace.per_second, 3),
         "seconds_left": None if pace is None or pace.left_us is None else pace.left_us / SECOND,

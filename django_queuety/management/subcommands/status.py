@@ -40,6 +40,7 @@ class Status(Subcommand):
         if options.watch:
             _draw(report, out, last=True)
         _show_run(report, out)
+        _show_decisions(report, out)
         _show_wait(report, out)
         _show_steps(report, out)
         _show_children(report, out)
@@ -113,6 +114,14 @@ def _branch(job_id: int | None) -> str:
     return "which has replaced it with a new child" if job_id is None else f"branch {job_ids.index_of(job_id)}"
 
 
+def _show_decisions(report: RunReport, out: Terminal) -> None:
+    for summary in report.steps:
+        if decision := summary.decision:
+            out.line(f"Decision: {decision.sentence}")
+            if decision.comment:
+                out.block(decision.comment)
+
+
 def _show_wait(report: RunReport, out: Terminal) -> None:
     """What an approver is shown, and the command that ends the wait."""
     run, wait = report.run, report.wait
@@ -172,7 +181,8 @@ def _show_failures(report: RunReport, out: Terminal, *, tracebacks: bool) -> Non
         out.line("Failures, by cause:")
     for group in report.failures:
         name = shown_name(group.step)
-        out.line(f"{group.count:,} x {group.error_type} in {name}" + (group.place and f", at {group.place}"))
+        place = group.place.removeprefix(f"{name}, ")  # A step is often named after its child workflow.
+        out.line(f"{group.count:,} x {group.error_type} in {name}" + (place and f", at {place}"))
         child = f" (run {group.child.pk})" if group.child else ""
         out.block(f"Branch {group.index}{child}: {group.message}")
         if tracebacks:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from django.db.models import Q
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from django_queuety import completion, kinds
-from django_queuety.models import Step, Workflow
+from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports.branches import has_children
 from django_queuety.reports.wording import number
-from django_queuety.vocabulary import LIVE, RETRYABLE, Hold, StepStatus
+from django_queuety.vocabulary import LIVE, RETRYABLE, Hold, RunStatus, StepStatus
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,29 @@ def _summary(run: Workflow, step: Step) -> str:
 
 
 def _children_summary(step: Step, keeps: str) -> str:
+    replaced = _count_replaced(step)
+    resumed = max(0, step.failed - replaced)  # More may have failed since the step was read.
+    replaces = ngettext(
+        "replaces %s cancelled or undone child run with a new one",
+        "replaces %s cancelled or undone child runs with new ones",
+        replaced,
+    )
     parts = [
-        (step.failed, ngettext("resumes %s failed child run", "resumes %s failed child runs", step.failed)),
+        (resumed, ngettext("resumes %s failed child run", "resumes %s failed child runs", resumed)),
+        (replaced, replaces),
         (step.running, ngettext("releases %s held child run", "releases %s held child runs", step.running)),
         (step.waiting, ngettext("starts %s missing child run", "starts %s missing child runs", step.waiting)),
     ]
     return ", ".join([*(text % number(count) for count, text in parts if count), keeps])
+
+
+def _count_replaced(step: Step) -> int:
+    """The failed branches whose children cannot go on, so that new ones start from the first step."""
+    if not step.failed:
+        return 0
+    failed = Job.objects.filter(cause__isnull=False, id__range=step.job_ids).values("id")
+    is_spent = Q(status=RunStatus.CANCELLED) | Q(undo_number__isnull=False)
+    return Workflow.objects.filter(is_spent, parent_job_id__in=failed).count()
 
 
 def _dead_end(run: Workflow, step: Step) -> str:

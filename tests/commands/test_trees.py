@@ -159,3 +159,4 @@ def test_a_rejection_shows_in_the_child_and_in_its_parent(queuety):
     assert f"Run {rejected.pk} was cancelled, because its approval 'sign' was rejected." in text
     assert "1 x WorkflowCancelled in document, at approval sign\n" in text
     assert "1 x WorkflowCancelled in document, at step sign\n" in text
+    assert "resumes 1 failed child run, replaces 2 cancelled or undone child runs with new ones, keeps" in text

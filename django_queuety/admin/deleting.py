@@ -14,13 +14,15 @@ from django_queuety.admin import staleness
 from django_queuety.admin.base import Context, ReadOnlyAdmin
 from django_queuety.admin.bulk import Bulk, run_bulk
 from django_queuety.models import Workflow
+from django_queuety.reports.undos import has_undos_in_reserve
 from django_queuety.store.prune import delete_runs
-from django_queuety.vocabulary import DELETABLE, UndoStatus
+from django_queuety.vocabulary import DELETABLE, RunStatus, UndoStatus
 
 _WARNING = _(
     "State, steps, jobs, results and errors are deleted for good, "
     "with any child runs and any rows that cascade from them."
 )
+_BULK_WARNING = _("Deleting a failed run abandons any undos that it has not run. To have them run, cancel it first.")
 
 
 class DeletingAdmin(ReadOnlyAdmin[Workflow]):
@@ -47,6 +49,11 @@ class DeletingAdmin(ReadOnlyAdmin[Workflow]):
                 context["question"] = _(
                     "An undo of this run has failed. Once it is deleted, nothing will undo the rest."
                 )
+            elif has_undos_in_reserve(run):
+                context["question"] = _(
+                    "This run has undos that have not run, and deleting it abandons them. "
+                    "To have them run, cancel it first."
+                )
             context["hidden"] = [staleness.hidden_field([run])]
             return self.render(request, "django_queuety/confirm.html", run, context | (extra_context or {}))
         if refusal:
@@ -58,7 +65,9 @@ class DeletingAdmin(ReadOnlyAdmin[Workflow]):
     @admin.action(description=_("Delete selected workflow runs"), permissions=["delete"])
     def delete_selected(self, request: HttpRequest, queryset: QuerySet[Workflow]) -> HttpResponse | None:
         title, done = str(_("Delete workflow runs")), str(_("Runs deleted: %s."))
-        bulk = Bulk(title, str(_WARNING), done, Q(status__in=DELETABLE), lambda runs: self._delete(request, runs))
+        has_failed = queryset.filter(status=RunStatus.FAILED).exists()
+        warning = f"{_WARNING} {_BULK_WARNING}" if has_failed else str(_WARNING)
+        bulk = Bulk(title, warning, done, Q(status__in=DELETABLE), lambda runs: self._delete(request, runs))
         return run_bulk(self, request, queryset, bulk)
 
     def _delete(self, request: HttpRequest, runs: list[Workflow]) -> dict[int, str]:

@@ -9,7 +9,7 @@ from django.utils.translation import ngettext
 from django_queuety.models import Step, Workflow
 from django_queuety.reports.branches import UNDOS
 from django_queuety.reports.wording import number
-from django_queuety.vocabulary import UndoMark, UndoStatus
+from django_queuety.vocabulary import RunStatus, UndoMark, UndoStatus
 
 _MOST_UNFINISHED = 200
 
@@ -62,6 +62,14 @@ def unfinished_undos(run: Workflow) -> list[Step]:
         return []
     steps = Step.every.filter(workflow=run, undo_mark=UndoMark.ACTIVE.value).defer("argument")
     return list(steps.order_by("number")[:_MOST_UNFINISHED])
+
+
+def has_undos_in_reserve(run: Workflow) -> bool:
+    """Whether it has failed after reaching a step with an undo, which only a cancel would now run."""
+    if run.status != RunStatus.FAILED or run.is_undone:
+        return False
+    positions = [position for position, plan in enumerate(run.plan.steps) if plan.has_undo]
+    return Step.objects.filter(workflow=run, position__in=positions, next_index__gt=0).exists()
 
 
 def undo_report(run: Workflow) -> UndoReport | None:

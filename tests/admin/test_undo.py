@@ -111,3 +111,13 @@ def test_a_loop_s_old_job_says_that_its_output_is_gone(admin_client):
     run = finished(workflow("loop").then(trees.grow).then(trees.idle), {})
     first, *_, latest, empty = (text(admin_client.get(page_of(step.jobs.get()))) for step in run.steps.all())
     assert ["no longer kept" in page for page in (first, latest, empty)] == [True, False, False]
+
+
+def test_deleting_a_failed_run_warns_of_the_undos_that_it_abandons(admin_client, failed_run):
+    run = finished(trees.TRIP, {"hotels": ["full"] * 6})
+    assert "deleting it abandons them. To have them run, cancel it first." in text(
+        admin_client.get(page_of(run, "delete"))
+    )
+    assert "abandons" not in text(admin_client.get(page_of(failed_run, "delete")))
+    selection = {"action": "delete_selected", "_selected_action": [run.pk]}
+    assert "cancel it first" in text(admin_client.post(url("workflow", "changelist"), selection))

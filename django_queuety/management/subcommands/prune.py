@@ -17,7 +17,7 @@ class Prune(Subcommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("--older-than", required=True, type=arguments.age, metavar="TIME", help="Since the run ended, such as 30d.")
-        add("--include-failed", action="store_true", help="Delete failed runs too. They can no longer be retried.")
+        add("--include-failed", action="store_true", help="Delete failed runs too, without running their undos.")
         add("--name", help="Delete only runs of the workflow with this name, and their children.")
         add("--dry-run", action="store_true", help="Count what would be deleted, and change nothing.")
 

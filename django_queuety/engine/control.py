@@ -18,6 +18,7 @@ from django_queuety.kinds.sleep import SLEEP
 from django_queuety.kinds.waiting import Waiting
 from django_queuety.models import Workflow
 from django_queuety.store.changes import Changes
+from django_queuety.store.lineage import is_left_behind
 from django_queuety.store.rows import LOCKED_COLUMNS, LockedStep
 from django_queuety.store.tables import RUNS, STEPS
 from django_queuety.vocabulary import CANCELLABLE, LIVE, PAUSABLE, RESUMABLE, RETRYABLE, Hold, StepStatus, UndoStatus
@@ -105,6 +106,10 @@ def retry(session: Session, run_id: int) -> None:
 
 def _refuse_retry(session: Session, step: LockedStep) -> None:
     run = step.run
+    if run.parent_id is not None and is_left_behind(session, run.id):
+        can_undo = run.status in RETRYABLE and not run.is_undone and run.contents.plan.has_undo
+        why = f"it is a child run, and nothing will retry it: run {run.root_id} no longer waits for it."
+        raise _refusal("retry", step, f"{why} Cancelling it undoes its work." if can_undo else why)
     if run.parent_id is not None:
         raise _refusal("retry", step, f"it is a child run. Retry run {run.root_id}, which retries its children.")
     _require("retry", step, RETRYABLE)

@@ -7,10 +7,11 @@ from django.db.models import Q
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from django_queuety import completion, kinds
+from django_queuety import completion, db, kinds
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports.branches import has_children
 from django_queuety.reports.wording import number
+from django_queuety.store.lineage import is_left_behind
 from django_queuety.vocabulary import LIVE, RETRYABLE, Hold, RunStatus, StepStatus
 
 
@@ -100,6 +101,9 @@ def _count_replaced(step: Step) -> int:
 
 def _dead_end(run: Workflow, step: Step) -> str:
     """Why a retry can never take this run forwards."""
+    if run.root_id is not None and is_left_behind(db.borrow(), run.pk):
+        why = _("It is a child run, and nothing will retry it: run %s no longer waits for it.") % run.root_id
+        return f"{why} {_('Cancelling it undoes its work.')}" if run.plan.has_undo and not run.is_undone else why
     if run.root_id is not None:
         return _("It is a child run. Retry run %s, at the top of its tree, which retries its children.") % run.root_id
     if run.is_undone:

@@ -160,3 +160,16 @@ def test_a_rejection_shows_in_the_child_and_in_its_parent(queuety):
     assert "1 x WorkflowCancelled in document, at approval sign\n" in text
     assert "1 x WorkflowCancelled in document, at step sign\n" in text
     assert "resumes 1 failed child run, replaces 2 cancelled or undone child runs with new ones, keeps" in text
+
+
+def test_nothing_retries_a_tolerated_child_and_cancelling_it_undoes_its_work(queuety):
+    leg = workflow("leg").then(trees.hotels_of).for_each("hotels", trees.book, undo=trees.unbook)
+    root = finished(workflow("tour").for_each("legs", leg, max_failures=1), {"legs": [["inn"], ["inn", "full"]]})
+    child = root.children.get(status="failed")
+    advice = f"nothing will retry it: run {root.pk} no longer waits for it. Cancelling it undoes its work."
+    assert root.status == "completed" and advice in queuety("status", child.pk)
+    with pytest.raises(CommandError, match=advice):
+        queuety("retry", child.pk)
+    queuety("cancel", child.pk)
+    drain()
+    assert "Undo: The run has been undone." in queuety("status", child.pk)

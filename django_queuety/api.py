@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Key: TypeAlias = str | int | UUID | None
 Decider: TypeAlias = "AbstractBaseUser | AnonymousUser | str | None"
 RunOrId: TypeAlias = "Workflow | int | str"
+Visit: TypeAlias = int | str | None
 
 
 def _session() -> db.Session:
@@ -106,12 +107,12 @@ def wake_workflow(run: RunOrId) -> "Workflow":
     return _operate(control.wake, run)
 
 
-def approve_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: int | None = None) -> "Workflow":
+def approve_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: Visit = None) -> "Workflow":
     """Approve the run's open approval. Given `visit`, only if it is that visit's."""
     return _decide(run, _decision(True, by, comment), visit)
 
 
-def reject_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: int | None = None) -> "Workflow":
+def reject_workflow(run: RunOrId, *, by: Decider = None, comment: str = "", visit: Visit = None) -> "Workflow":
     """Reject the run's open approval, which cancels the run or takes it to the step `on_reject`."""
     return _decide(run, _decision(False, by, comment), visit)
 
@@ -126,11 +127,13 @@ def _decision(approved: bool, by: Decider, comment: str) -> Decision:
     return Decision(approved, by or None, comment)
 
 
-def _decide(run: RunOrId, decision: Decision, visit: int | None) -> "Workflow":
+def _decide(run: RunOrId, decision: Decision, visit: Visit) -> "Workflow":
     from django_queuety.engine import control
 
+    if isinstance(visit, str) and visit.strip().isdecimal():  # As a form gives it.
+        visit = int(visit)
     if visit is not None and type(visit) is not int:
-        raise TypeError(f"visit must be an int, not {type(visit).__name__}.")
+        raise TypeError(f"visit must be an int or its digits, not {visit!r:.40}.")
     return _operate(partial(control.decide, decision=decision, visit=visit), run)
 
 

@@ -188,3 +188,12 @@ def test_a_run_s_page_gives_the_decision_but_keeps_who_and_why_as_data(staff, ad
     assert f"“review” was {outcome} by admin. {SECRET} {MARKUP}" in text(admin_client.get(page_of(run)))
     shown = text(staff("view_workflow").get(page_of(run)))
     assert f"“review” was {outcome}." in shown and SECRET not in shown and "by admin" not in shown
+
+
+def test_a_visit_is_taken_as_a_form_gives_it():
+    run = finished(trees.review(), {})
+    with pytest.raises(TypeError, match="visit must be an int or its digits, not 'one'"):
+        approve_workflow(run, visit="one")
+    with pytest.raises(InvalidTransition, match="that of visit 1, not 2"):
+        approve_workflow(run, visit="2")
+    assert approve_workflow(run, visit="1").state["review"]["approved"]

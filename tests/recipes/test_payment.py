@@ -80,7 +80,7 @@ def test_any_other_ending_withdraws_the_charge(recipe, provider, deliver, time_o
     assert run.wait(0).undo_status == "done" and not provider.charges
     assert {"declined": "was declined", "timeout": "WaitTimeout", "cancel": ""}[ending] in run.error
 
-    assert deliver(run.pk, "paid") == deliver(run.pk + 1, "paid") == 204
+    assert deliver(run.pk, "paid") == deliver(run.pk + 1, "paid") == deliver("INV-7", "paid") == 204
     drain()
     order.refresh_from_db()
     assert order.status == "cancelled"

@@ -173,3 +173,13 @@ def test_nothing_retries_a_tolerated_child_and_cancelling_it_undoes_its_work(que
     queuety("cancel", child.pk)
     drain()
     assert "Undo: The run has been undone." in queuety("status", child.pk)
+
+
+@pytest.mark.parametrize(
+    "subcommand", ["retry", "cancel", "pause", "resume", "wake", "approve", "reject", "send-event"]
+)
+def test_a_label_of_another_workflow_changes_nothing(queuety, subcommand):
+    run = PAYMENT.dispatch()
+    with pytest.raises(CommandError, match="is of the workflow 'payment', not 'own'"):
+        queuety(subcommand, f"own #{run.pk}", *(["paid in full"] if subcommand == "send-event" else []))
+    assert not run.events.exists() and queuety("pause", str(run), "--json")["status"] == "paused"

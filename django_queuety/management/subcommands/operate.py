@@ -2,8 +2,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from django_queuety.management import arguments
 from django_queuety.management.subcommands.base import Subcommand, announce
+from django_queuety.management.subcommands.labels import add_label
 from django_queuety.management.terminal import Terminal
 from django_queuety.models import Workflow
 
@@ -15,7 +15,7 @@ class Operate(Subcommand):
     operation: Callable[[int], Workflow]
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id", metavar="ID", type=arguments.run_id, help="The run's id.")
+        add_label(parser)
 
     def run(self, options: Namespace, out: Terminal) -> None:
-        announce(self.operation(options.id), options, out)
+        announce(self.operation(options.id.checked_id()), options, out)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from django.db.models import Count
 from django.utils.translation import gettext as _
 
 from django_queuety.definition.plan import StepPlan
-from django_queuety.models import Step
+from django_queuety.models import Step, Workflow
+from django_queuety.models.inbox import Event
 from django_queuety.reports import wording
 from django_queuety.units import to_us
 from django_queuety.vocabulary import StepStatus, Wait
@@ -81,3 +83,9 @@ def awaited(step: Step, plan: StepPlan, now_us: int) -> Awaited | None:
     if not step.running and (span := plan.settings.get("timeout") or plan.settings.get("duration")) is not None:
         until = step.served_us + to_us(span)
     return Awaited(kind.waits_for, step, plan, kind.event_name(plan), until, is_open=until is None or until > now_us)
+
+
+def unread_events(run: Workflow) -> dict[str, int]:
+    """By name, how many events are stored for the run that no step has taken."""
+    unread = Event.objects.filter(workflow=run, read_by=None)
+    return dict(unread.order_by("name").values_list("name").annotate(Count("pk")))

@@ -65,8 +65,13 @@ def test_a_wait_is_counted_as_waiting_and_status_says_how_to_end_it(queuety):
     assert (found["wait"]["for"], found["wait"]["event"]) == ("event", "paid in full")
     assert found["wait"]["until"] > found["created_at"]
     assert "it times out, and the run fails." in queuety("list")
-    assert queuety(*suggested(queuety("status", run.pk), "Send:")) == f"Sent 'paid in full' to run {run.pk}.\n"
-    assert state_of(run) == {"paid": None}
+    text = queuety("status", run.pk)
+    assert "--payload JSON" in text
+    assert queuety(*suggested(text, "Send:")) == f"Sent 'paid in full' to run {run.pk}, with the payload null.\n"
+    text = queuety("status", run.pk)
+    assert "Unread events: 1 x 'paid in full'\n" in text and "Send:" not in text
+    assert queuety("status", run.pk, "--json")["unread_events"] == {"paid in full": 1}
+    assert state_of(run) == {"paid": None} and "Unread" not in queuety("status", run.pk)
 
 
 @pytest.mark.parametrize("source", ["flag", "file", "windows file", "standard input"])

@@ -12,7 +12,7 @@ from django_queuety.reports.reasons import Reason
 from django_queuety.reports.runs import RunReport
 from django_queuety.reports.steps import StepSummary, Winner
 from django_queuety.reports.undos import UndoReport
-from django_queuety.reports.waits import Awaited, awaited
+from django_queuety.reports.waits import Awaited, awaited, unread_events
 from django_queuety.units import SECOND, to_datetime
 
 Document = dict[str, Any]
@@ -36,6 +36,7 @@ def report_document(report: RunReport) -> Document:
         "earlier_visits": report.earlier_visits,
         "failures": [_failure(group) for group in report.failures],
         "shown": _whole(dict(shown)),
+        "unread_events": unread_events(report.run),
         "undo": report.undo and _undo(report.undo),
     }
 

@@ -28,6 +28,6 @@ class SendEvent(Subcommand):
         if options.json:
             out.json({"id": run_id, "event": options.event, "sent": sent})
         elif sent:
-            out.note(f"Sent {options.event!r} to run {run_id}.")
+            out.note(f"Sent {options.event!r} to run {run_id}{', with the payload null' if payload is None else ''}.")
         else:
             out.note(f"Nothing was sent: run {run_id} has had an event with this key.")

@@ -16,6 +16,7 @@ from django_queuety.reports.branches import Counts, counts, has_children, is_und
 from django_queuety.reports.pace import ended
 from django_queuety.reports.runs import RunReport, run_report
 from django_queuety.reports.steps import StepSummary, is_race
+from django_queuety.reports.waits import unread_events
 from django_queuety.vocabulary import StepStatus, Wait
 
 _WATCH_SECONDS = 0.5
@@ -123,8 +124,10 @@ def _show_decisions(report: RunReport, out: Terminal) -> None:
 
 
 def _show_wait(report: RunReport, out: Terminal) -> None:
-    """What an approver is shown, and the command that ends the wait."""
+    """The events in store, what an approver is shown, and the command that ends the wait."""
     run, wait = report.run, report.wait
+    if unread := unread_events(run):
+        out.line(f"Unread events: {', '.join(f'{count:,} x {name!r}' for name, count in unread.items())}")
     if wait is None or not wait.is_open:
         return
     if wait.prompt:
@@ -137,8 +140,11 @@ def _show_wait(report: RunReport, out: Terminal) -> None:
         out.line(f"Decide: `manage.py queuety approve {run.pk} --visit {wait.step.visit}`, or the same with `reject`.")
     elif wait.what is Wait.SLEEP:
         out.line(f"Wake: `manage.py queuety wake {run.pk}` ends the sleep now.")
+    elif wait.event in unread:
+        out.line("Its event has been sent. A worker reads it when the run can go on.")
     elif wait.event:
-        out.line(f"Send: `manage.py queuety send-event {run.pk} {shlex.quote(wait.event)}` ends the wait.")
+        command = f"manage.py queuety send-event {run.pk} {shlex.quote(wait.event)}"
+        out.line(f"Send: `{command}` ends the wait. Add `--payload JSON` to give it a payload.")
 
 
 def _show_children(report: RunReport, out: Terminal) -> None:

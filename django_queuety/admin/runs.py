@@ -24,6 +24,7 @@ from django_queuety.admin.viewer import Viewer
 from django_queuety.kinds import Role
 from django_queuety.models import Job, Step, Workflow
 from django_queuety.reports import wording
+from django_queuety.reports.approvals import permission_warning
 from django_queuety.reports.failures import cause_counts
 from django_queuety.reports.pace import ended
 from django_queuety.reports.previews import state_preview
@@ -138,6 +139,7 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
             "facts": [*_relatives(viewer, run), *_facts(run)],
             "decisions": decision_links(viewer, approval, back="run") if approval else [],
             "prompt": storable(approval.prompt, _PROMPT_SHOWN) if approval else "",
+            "permission_warning": permission_warning(approval.permission) if approval else "",
             "buttons": self.buttons(request, Situation(run, report.retry, report.wait)),
             "history_url": viewer.url(Workflow, "history", run.pk),
             "delete_url": viewer.url(Workflow, "delete", run.pk) if self.has_delete_permission(request, run) else "",

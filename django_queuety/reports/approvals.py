@@ -4,8 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from django.apps import apps
+from django.db import connections
 from django.db.models import F, Q, QuerySet, TextField, Value
 from django.db.models.functions import Concat, NullIf, StrIndex, Substr
+from django.utils.translation import gettext as _
 
 from django_queuety import codec
 from django_queuety.codec import aggregates
@@ -38,6 +41,19 @@ def undecided() -> QuerySet[Approval]:
 def permissions_asked_for() -> list[str]:
     """Those of the undecided approvals. An empty one stands for all that have none of their own."""
     return list(undecided().values_list("handler", flat=True).distinct())
+
+
+def permission_warning(permission: str | None) -> str:
+    """A sentence if Django's table of permissions lacks an approval's own, which is then probably misspelt."""
+    if permission is None or not apps.is_installed("django.contrib.auth"):
+        return ""
+    model = apps.get_model("auth", "Permission")
+    app_label, _dot, codename = permission.partition(".")
+    named = model.objects.filter(content_type__app_label=app_label, codename=codename)
+    # A project with tenants may have that table only in their schemas.
+    if model._meta.db_table not in connections[named.db].introspection.table_names() or named.exists():
+        return ""
+    return _("No permission “%s” exists, so it cannot be given to a user or a group. Check its spelling.") % permission
 
 
 def is_open(now_us: int) -> Q:

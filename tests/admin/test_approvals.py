@@ -197,3 +197,8 @@ def test_a_visit_is_taken_as_a_form_gives_it():
     with pytest.raises(InvalidTransition, match="that of visit 1, not 2"):
         approve_workflow(run, visit="2")
     assert approve_workflow(run, visit="1").state["review"]["approved"]
+
+
+def test_a_run_s_page_warns_of_a_permission_that_does_not_exist(admin_client):
+    run = finished(trees.review(permission="auth.chnage_group"), {})
+    assert "No permission “auth.chnage_group” exists" in text(admin_client.get(page_of(run)))

@@ -5,6 +5,7 @@ import shlex
 import sys
 
 import pytest
+from django.apps import apps
 from django.core.management import CommandError
 
 from django_queuety import cancel_workflow, reject_workflow, workflow
@@ -188,3 +189,11 @@ def test_a_label_of_another_workflow_changes_nothing(queuety, subcommand):
     with pytest.raises(CommandError, match="is of the workflow 'payment', not 'own'"):
         queuety(subcommand, f"own #{run.pk}", *(["paid in full"] if subcommand == "send-event" else []))
     assert not run.events.exists() and queuety("pause", str(run), "--json")["status"] == "paused"
+
+
+def test_status_warns_of_a_permission_that_does_not_exist(queuety, monkeypatch):
+    right, wrong = (trees.review(permission=name).dispatch() for name in (trees.OWN_PERMISSION, "auth.chnage_group"))
+    assert "No permission “auth.chnage_group” exists" in queuety("status", wrong.pk)
+    assert "No permission" not in queuety("status", right.pk)
+    monkeypatch.delitem(apps.app_configs, "auth")
+    assert "No permission" not in queuety("status", wrong.pk)

@@ -11,7 +11,7 @@ from django_queuety.management.subcommands.base import Subcommand, note_on, read
 from django_queuety.management.subcommands.documents import report_document
 from django_queuety.management.terminal import Terminal, local_time
 from django_queuety.reports import wording
-from django_queuety.reports.approvals import shown_values
+from django_queuety.reports.approvals import permission_warning, shown_values
 from django_queuety.reports.branches import Counts, counts, has_children, is_undo, shown_name
 from django_queuety.reports.pace import ended
 from django_queuety.reports.runs import RunReport, run_report
@@ -130,6 +130,8 @@ def _show_wait(report: RunReport, out: Terminal) -> None:
         out.line(f"Unread events: {', '.join(f'{count:,} x {name!r}' for name, count in unread.items())}")
     if wait is None or not wait.is_open:
         return
+    if warning := permission_warning(wait.permission):
+        out.line(f"Warning: {warning}")
     if wait.prompt:
         out.line("Prompt:")
         out.block(wait.prompt)

@@ -66,7 +66,7 @@ def _key(name: str, key: Key) -> str | None:
         raise ValueError(f"{name} must be a str, an int or a UUID, not {type(key).__name__}.")
     text = str(key)
     if not text.strip():
-        raise ValueError(f"{name} is empty. Pass None for no key.")
+        raise ValueError(f"{name} is empty. For no key, leave it out.")
     if len(text) > 255 or storable(text, 255) != text:
         raise ValueError(f"{name} must be at most 255 characters, with no NUL or lone surrogate.")
     return text

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, Union, Unpack
 
 from asgiref.sync import sync_to_async
@@ -173,6 +174,11 @@ class WorkflowBuilder:
         """Wait for `duration`, or until the datetime in `state[until_key]`."""
         if (duration is None) == (until_key is None):
             raise DefinitionError("sleep() takes a duration or an until_key, and not both.")
+        if isinstance(duration, date):
+            raise DefinitionError(
+                "duration must be seconds or a timedelta. To sleep until a datetime, "
+                "put it in the state and pass its key as until_key."
+            )
         settings = {
             "duration": _optional("duration", to_seconds, duration),
             "until_key": _optional("until_key", label, until_key),
@@ -217,7 +223,7 @@ class WorkflowBuilder:
             prompt=str(prompt),
             show=checked("show", labels, show),
             permission=permission,
-            on_reject=_optional("on_reject", label, on_reject),
+            on_reject=_optional("on_reject", _step_name, on_reject),
             **_wait_settings(checked("A step's name", label, name), timeout, on_timeout),
         )
 
@@ -362,8 +368,14 @@ def _wait_settings(result_key: str, timeout: Duration | None, on_timeout: str | 
     return {
         "result_key": _result_key(result_key),
         "timeout": _optional("timeout", positive_duration, timeout),
-        "on_timeout": _optional("on_timeout", label, on_timeout),
+        "on_timeout": _optional("on_timeout", _step_name, on_timeout),
     }
+
+
+def _step_name(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be the name of a step of this workflow")
+    return label(value)
 
 
 def _result_key(key: str) -> str:

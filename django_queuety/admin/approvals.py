@@ -10,7 +10,7 @@ from typing import Any
 from django import forms
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Max, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.text import Truncator
@@ -173,6 +173,14 @@ def decision_links(viewer: Viewer, wait: Awaited, **query: str) -> list[Context]
     labels = {"approve": _("Approve"), "reject": _("Reject")} if viewer.may_decide(wait.permission) else {}
     urls = {view: viewer.url(Approval, view, wait.step.pk, **query) for view in labels}
     return [{"id": f"btn-{view}", "url": url, "label": labels[view]} for view, url in urls.items() if url]
+
+
+def decided_approval_url(viewer: Viewer, run_id: int) -> str:
+    """The page of the run's latest ended approval that the viewer could decide, or nothing."""
+    ended = approvals.every().filter(workflow_id=run_id, status=StepStatus.SUCCEEDED)
+    latest = ended.values_list("handler").annotate(latest=Max("pk"))
+    allowed = [pk for permission, pk in latest if viewer.may_decide(permission)]
+    return viewer.page(Approval, max(allowed)) if allowed else ""
 
 
 def _open_wait(step: Approval, now: int) -> Awaited | None:

@@ -6,19 +6,19 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext_lazy as _
 
 from django_queuety import job_ids
 from django_queuety.admin import cards, marks
-from django_queuety.admin.approvals import decision_links
+from django_queuety.admin.approvals import decided_approval_url, decision_links
 from django_queuety.admin.base import Context
 from django_queuety.admin.buttons import OperationsAdmin
 from django_queuety.admin.deleting import DeletingAdmin
 from django_queuety.admin.filters import EVERY_RUN, NameFilter, TreeFilter, UndoFilter, shows_roots_only
-from django_queuety.admin.listing import BoundedChangeList, parse_label
+from django_queuety.admin.listing import BoundedChangeList, parse_id, parse_label
 from django_queuety.admin.operations import Situation
 from django_queuety.admin.viewer import Viewer
 from django_queuety.kinds import Role
@@ -119,6 +119,15 @@ class WorkflowAdmin(DeletingAdmin, OperationsAdmin):
         age = marks.ago(to_epoch_us(run.created_at), _span(run.created_at, None))
         took = _("took %s") % _span(run.created_at, run.finished_at) if run.finished_at else ""
         return format_html("{}<small>{}</small>", age, took)
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Context | None = None
+    ) -> HttpResponse:
+        """An approver's "Recent actions" link to the run. One who may not view it is taken to the approval."""
+        is_refused = request.method == "GET" and not self.has_view_permission(request)
+        if is_refused and (url := decided_approval_url(self.viewer(request), parse_id(object_id) or 0)):
+            return HttpResponseRedirect(url)
+        return super().change_view(request, object_id, form_url, extra_context)
 
     def page_context(self, viewer: Viewer, obj: Workflow) -> Context:
         run, request = obj, viewer.request

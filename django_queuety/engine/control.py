@@ -9,6 +9,7 @@ from django_queuety import plans
 from django_queuety.db import Session
 from django_queuety.engine import operations, orders, undo, waits
 from django_queuety.engine.advance import advance
+from django_queuety.engine.events import steps_below
 from django_queuety.engine.parking import park
 from django_queuety.engine.record import record
 from django_queuety.engine.schedule import finish
@@ -129,7 +130,10 @@ def wake(session: Session, run_id: int) -> None:
 def decide(session: Session, run_id: int, decision: Decision, visit: int | None) -> None:
     verb = "approve" if decision.approved else "reject"
     with _operating(session, run_id) as (changes, step):
-        _require_waiting(changes, verb, step, APPROVAL, "it has no open approval.")
+        otherwise = "it has no open approval."
+        if step.running and any(below.kind is APPROVAL for below in steps_below([step.plan])):
+            otherwise += " Its child runs have the approvals. Decide the one that you mean."
+        _require_waiting(changes, verb, step, APPROVAL, otherwise)
         if step.deadline_us is not None and step.deadline_us <= changes.now:
             raise _refusal(verb, step, "its approval has timed out.")
         if visit is not None and visit != step.visit:

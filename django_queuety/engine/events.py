@@ -1,9 +1,11 @@
 """Storing an event for a run. It takes no lock of the run, so it never waits for a busy one."""
 
+from collections.abc import Iterable, Iterator
+
 from django_queuety import plans
 from django_queuety.conf import did_you_mean
 from django_queuety.db import Session
-from django_queuety.definition.plan import Plan
+from django_queuety.definition.plan import StepPlan
 from django_queuety.exceptions import InvalidTransition, QueuetyError
 from django_queuety.models import Workflow
 from django_queuety.store.inbox import Outbox
@@ -47,20 +49,22 @@ def send(session: Session, run_id: int, name: str, payload: str, key: str | None
     return True
 
 
-def _awaited(plan: Plan) -> set[str]:
-    return {name for step in plan.steps if (name := step.kind.event_name(step))}
+def steps_below(steps: Iterable[StepPlan]) -> Iterator[StepPlan]:
+    """The steps of these steps' child workflows, at any depth."""
+    for child in (member.child.plan for step in steps for member in step.handlers if member.child):
+        yield from child.steps
+        yield from steps_below(child.steps)
 
 
-def _is_awaited_below(plan: Plan, name: str) -> bool:
-    children = [member.child.plan for step in plan.steps for member in step.handlers if member.child]
-    return any(name in _awaited(child) or _is_awaited_below(child, name) for child in children)
+def _awaited(steps: Iterable[StepPlan]) -> set[str]:
+    return {name for step in steps if (name := step.kind.event_name(step))}
 
 
 def _check_name(run_id: int, definition: str, name: str) -> None:
     plan = plans.read_plan(definition)
-    awaited = _awaited(plan)
+    awaited = _awaited(plan.steps)
     if name not in awaited:
         hint = did_you_mean(name, sorted(awaited)) if awaited else "Its workflow has no wait_for_event step."
-        if _is_awaited_below(plan, name):
+        if name in _awaited(steps_below(plan.steps)):
             hint = "Its child runs do. Send it to the one that it is for."
         raise ValueError(f"Run {run_id} never waits for an event named {name!r:.200}. {hint}")

@@ -48,6 +48,8 @@ def test_an_approver_needs_no_other_right_and_sees_only_what_is_shown(staff):
     assert (entry.get_edited_object(), entry.change_message) == (run, "Approved “review”.")
     closed = text(client.get(approval(run)))
     assert "it has already been decided" in closed and "Dear all" not in closed
+    assert page_of(run) in links(client.get("/admin/")) and client.get(page_of(run)).url == approval(run)
+    assert staff("change_group").get(page_of(run)).status_code == 403
 
 
 def test_a_step_s_own_permission_replaces_the_general_one(staff, admin_client):

@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 import pytest
+from django.utils import timezone
 from django.utils.translation import gettext_lazy
 
 from django_queuety import DefinitionError, workflow
@@ -83,7 +84,9 @@ MISTAKES = [
     (lambda: EMPTY.wait_for_event("paid", timeout="1h"), "timeout must"),
     (lambda: CHILD.wait_for_event("paid", on_timeout="nothing"), "on_timeout needs a timeout"),
     (lambda: CHILD.wait_for_event("paid", timeout=1, on_timeout="nothin"), "names no step.*Did you mean 'nothing'"),
-    (lambda: CHILD.wait_for_event("paid", timeout=1, on_timeout=nothing), "on_timeout must"),
+    (lambda: CHILD.wait_for_event("paid", timeout=1, on_timeout=nothing), "on_timeout must be the name of a step"),
+    (lambda: CHILD.wait_for_approval("ok", on_reject=nothing), "on_reject must be the name of a step"),
+    (lambda: CHILD.sleep(timezone.now()), "pass its key as until_key"),
     # Approvals.
     (lambda: EMPTY.wait_for_approval(None), "name must"),
     (lambda: EMPTY.wait_for_approval("_next_step"), "_next_step"),

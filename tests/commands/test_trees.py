@@ -33,7 +33,7 @@ def test_a_parent_shows_its_children_and_a_child_its_parent(queuety):
     root = finished(trees.ingest(), {"documents": ["ok", "ask", "bad"]})
     done, held, failed = root.children.order_by("pk")
     text = " ".join(queuety("status", root.pk).split())
-    assert f"0 {done.pk} document completed publish 1 {held.pk} document paused sign It is held" in text
+    assert f"0 {done.pk} document completed publish 1 {held.pk} document held sign It is held" in text
     assert f"Branch 2 (run {failed.pk}): " in text and "resumes 1 failed child run, releases 1 held child run" in text
     found = queuety("status", root.pk, "--json")
     assert [child["id"] for child in found["steps"][0]["children"]] == [done.pk, held.pk, failed.pk]
@@ -99,7 +99,9 @@ def test_an_event_carries_any_json_value_once(queuety, tmp_path, monkeypatch, so
         (["paid in full", "--payload", "-"], "use --payload-file"),
         (["paid in full", "--payload", "1", "--payload-file", "-"], "not both"),
         (["paid in full", "--payload-file", "no/such/file"], "Cannot read no/such/file"),
-        (["paid in full", "--idempotency-key", ""], "idempotency_key is empty"),
+        (["paid in full", "--idempotency-key", ""], "idempotency_key is empty. For no key, leave it out"),
+        (["paid in full", "--payload", "yes"], "A string needs its own quotes"),
+        (["paid in full", "--payload", "@p.json"], "use --payload-file"),
     ],
 )
 def test_a_bad_event_is_refused_with_its_cause(queuety, arguments, error):
@@ -197,3 +199,9 @@ def test_status_warns_of_a_permission_that_does_not_exist(queuety, monkeypatch):
     assert "No permission" not in queuety("status", right.pk)
     monkeypatch.delitem(apps.app_configs, "auth")
     assert "No permission" not in queuety("status", wrong.pk)
+
+
+def test_approving_a_parent_points_to_its_children(queuety):
+    root = finished(trees.ingest(), {"documents": ["ask"]})
+    with pytest.raises(CommandError, match="Its child runs have the approvals"):
+        queuety("approve", root.pk)

@@ -6,7 +6,7 @@ from django_queuety.management.terminal import Terminal
 from django_queuety.models import Workflow
 from django_queuety.reports.reasons import Reason
 from django_queuety.reports.rows import light_runs
-from django_queuety.vocabulary import UndoStatus
+from django_queuety.vocabulary import Hold, UndoStatus
 
 _ERROR_LENGTH = 100
 
@@ -34,12 +34,16 @@ def announce(run: Workflow, options: Namespace, out: Terminal) -> None:
 
 def standing(run: Workflow) -> str:
     undo = {UndoStatus.RUNNING.value: " Its undos are running.", UndoStatus.FAILED.value: " An undo has failed."}
-    return f"Run {run.pk} ({run.name}) is {run.status}.{undo.get(run.undo_status or '', '')}"
+    return f"Run {run.pk} ({run.name}) is {_status_word(run)}.{undo.get(run.undo_status or '', '')}"
 
 
 def status_of(run: Workflow) -> str:
     """For a table."""
-    return f"{run.status} (undo {run.undo_status})" if run.undo_status else run.status
+    return f"{_status_word(run)} (undo {run.undo_status})" if run.undo_status else _status_word(run)
+
+
+def _status_word(run: Workflow) -> str:
+    return "held" if run.hold == Hold.PARENT else run.status
 
 
 def note_on(run: Workflow, reason: Reason | None) -> str:

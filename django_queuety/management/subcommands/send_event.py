@@ -1,4 +1,5 @@
 from argparse import ArgumentParser, Namespace
+from json import JSONDecodeError
 
 from django.core.management.base import CommandError
 
@@ -19,7 +20,7 @@ class SendEvent(Subcommand):
         add("--idempotency-key", metavar="KEY", help="Send nothing if the run has had an event with this key.")
 
     def run(self, options: Namespace, out: Terminal) -> None:
-        payload = json_input.read("--payload", options.payload, options.payload_file)
+        payload = _payload(options)
         run_id = options.id.checked_id()
         try:
             sent = api.send_event(run_id, options.event, payload, idempotency_key=options.idempotency_key)
@@ -31,3 +32,13 @@ class SendEvent(Subcommand):
             out.note(f"Sent {options.event!r} to run {run_id}{', with the payload null' if payload is None else ''}.")
         else:
             out.note(f"Nothing was sent: run {run_id} has had an event with this key.")
+
+
+def _payload(options: Namespace) -> object:
+    try:
+        return json_input.read("--payload", options.payload, options.payload_file)
+    except CommandError as error:
+        if options.payload is None or not isinstance(error.__cause__, JSONDecodeError):
+            raise
+        hint = """A string needs its own quotes, as in '"yes"'. For a file, use --payload-file."""
+        raise CommandError(f"{error} {hint}") from error

@@ -47,11 +47,12 @@ def permission_warning(permission: str | None) -> str:
     """A sentence if Django's table of permissions lacks an approval's own, which is then probably misspelt."""
     if permission is None or not apps.is_installed("django.contrib.auth"):
         return ""
-    model = apps.get_model("auth", "Permission")
+    from django.contrib.auth.models import Permission  # It cannot be imported unless its app is installed.
+
     app_label, _dot, codename = permission.partition(".")
-    named = model.objects.filter(content_type__app_label=app_label, codename=codename)
+    named = Permission.objects.filter(content_type__app_label=app_label, codename=codename)
     # A project with tenants may have that table only in their schemas.
-    if model._meta.db_table not in connections[named.db].introspection.table_names() or named.exists():
+    if Permission._meta.db_table not in connections[named.db].introspection.table_names() or named.exists():
         return ""
     return _("No permission “%s” exists, so it cannot be given to a user or a group. Check its spelling.") % permission
 

@@ -488,7 +488,7 @@ def test_a_rejected_child_is_a_failed_branch_and_a_retry_asks_again():
     assert (finished(run).status, taken()) == ("completed", ["publish:x"])
 
 
-@pytest.mark.parametrize("arguments", [{"by": 7}, {"comment": None}, {"visit": "1"}, {"visit": True}])
+@pytest.mark.parametrize("arguments", [{"by": 7}, {"comment": None}, {"visit": "one"}, {"visit": True}])
 def test_bad_arguments_of_a_decision_change_nothing(arguments):
     run = REVIEW.dispatch()
     with pytest.raises(TypeError, match=f"{next(iter(arguments))} must be"):

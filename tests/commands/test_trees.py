@@ -205,3 +205,10 @@ def test_approving_a_parent_points_to_its_children(queuety):
     root = finished(trees.ingest(), {"documents": ["ask"]})
     with pytest.raises(CommandError, match="Its child runs have the approvals"):
         queuety("approve", root.pk)
+
+
+def test_an_event_reaches_the_child_that_is_found_through_its_branch(queuety):
+    run = finished(workflow("basket").for_each("orders", PAYMENT), {"orders": ["a", "b"]})
+    child = run.steps.filter(name="payment").last().jobs.get(index=1).child
+    queuety("send-event", str(child), "paid in full", "--payload", "5")
+    assert state_of(child) == {"item": "b", "index": 1, "paid": 5}

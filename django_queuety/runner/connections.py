@@ -7,7 +7,7 @@ The wrapper does not connect. It borrows a connection that is already open, thro
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -38,6 +38,14 @@ class Loan(ABC):
     @abstractmethod
     def end(self) -> None:
         """Undo whatever the job has left on the connection. It does not raise."""
+
+    @abstractmethod
+    def dissolve(self) -> None:
+        """Make the wrapper an ordinary one, which opens its own connection. The borrowed one is not touched."""
+
+    def watching_transaction(self) -> AbstractContextManager[None]:
+        """An atomic handler is called in this. `transactions_ended` need only count while it lasts."""
+        return nullcontext()
 
     def transactions_ended(self) -> int:
         """A number that rises with each commit and rollback."""
@@ -95,6 +103,20 @@ def left_open(alias: str) -> TransactionManagementError:
     return TransactionManagementError(
         f"It returned with a transaction still open on database {alias!r}, so the writes in it were rolled back. "
         "Commit before returning, or use `with transaction.atomic():`."
+    )
+
+
+def ended_by_hand() -> TransactionManagementError:
+    return TransactionManagementError(
+        "The handler committed or rolled back the transaction that atomic=True had opened for it. "
+        "To undo a part of its writes, use an inner atomic() block."
+    )
+
+
+def closed_by_hand() -> TransactionManagementError:
+    return TransactionManagementError(
+        "The handler closed its database connection, which rolled back the transaction that atomic=True had opened "
+        "for it. Leave the connection open. A fork opens its own."
     )
 
 

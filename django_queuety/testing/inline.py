@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 
 from asgiref.sync import async_to_sync
@@ -41,6 +41,7 @@ class InlineWorker:
         self._session = db.borrow()
         self._engine = Engine(self._session, _WORKER, self)
         self._wrappers = {wrapper.alias: wrapper for wrapper in django_connections.all()}
+        self._changeable: dict[str, set[str]] = defaultdict(set)  # The names of each database's settings.
         self._max_runs, self._max_repeats = max_runs, max_repeats
         self._last_run = Workflow.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
         self._new_runs = self._attempts = 0
@@ -57,7 +58,7 @@ class InlineWorker:
         while True:
             tick, jobs = self._round()
             if jobs:
-                async_to_sync(self._run_async)(jobs)
+                async_to_sync(self._serve_async)(jobs)
             elif self._reports or tick.again or tick.contended is not None:
                 continue
             elif tick.wake_in_us is None or self._endless or not clock.skip():
@@ -119,16 +120,21 @@ class InlineWorker:
     def _lend(self, wrapper: BaseDatabaseWrapper) -> Loan:
         if wrapper.alias not in self._wrappers:  # The job has added a database.
             self._wrappers[wrapper.alias] = django_connections.create_connection(wrapper.alias)
-        return DrainLoan(wrapper, self._wrappers[wrapper.alias])
+        return DrainLoan(wrapper, self._wrappers[wrapper.alias], self._changeable[wrapper.alias])
 
     def _new_context(self, start: StartContext) -> Context:
         new = start.new()
         new.run(context.skipped_us.set, self._session.skew_us)
         return new
 
-    async def _run_async(self, jobs: list[RunningJob]) -> None:
+    async def _serve_async(self, jobs: list[RunningJob]) -> None:
+        """asgiref's loop only leads calls to the test's thread. Jobs get another, since they could stop this one."""
+        loop = asyncio.new_event_loop()
+        await asyncio.to_thread(_run_despite_exits, loop, self._run_async(jobs, CallingThread(self._lend, loop)))
+
+    async def _run_async(self, jobs: list[RunningJob], thread: CallingThread) -> None:
         """Go on with the rounds while async jobs run side by side, as they do in a worker."""
-        thread, start = CallingThread(self._lend), start_context.for_this_thread()
+        start = start_context.for_this_thread()
         start.send_sync_calls_to(thread)
         try:
             while jobs or self._tasks:
@@ -191,6 +197,16 @@ class InlineWorker:
                     f"its jobs have dispatched more than {self._max_runs:,} runs, the last of {name!r}. "
                     "If this work does end, pass a larger max_runs."
                 )
+
+
+def _run_despite_exits(loop: asyncio.AbstractEventLoop, main: Coroutine[None, None, None]) -> None:
+    """As `asyncio.run`, but `sys.exit()` in a task that a handler made reaches only those who await that task."""
+    with asyncio.Runner(loop_factory=lambda: loop):  # It cancels the tasks that are left, and closes the loop.
+        task = loop.create_task(main)
+        while not task.done():
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_until_complete(task)
+        task.result()
 
 
 @contextmanager

@@ -30,12 +30,13 @@ class _Guest:
 
 
 class CallingThread(Executor):
-    """Make it on the loop that `async_to_sync` runs for `drain()`."""
+    """Make it on the loop that `async_to_sync` runs for `drain()`. `loop` is the one on which jobs run."""
 
-    def __init__(self, lend: Callable[[BaseDatabaseWrapper], Loan]) -> None:
+    def __init__(self, lend: Callable[[BaseDatabaseWrapper], Loan], loop: asyncio.AbstractEventLoop) -> None:
         self._lend = lend
-        self._context = copy_context()  # In it, `sync_to_async` leads to the test's thread.
-        self._loop = asyncio.get_running_loop()
+        self._context = copy_context()  # In it, and on asgiref's loop, `sync_to_async` leads to the test's thread.
+        self._asgirefs_loop = asyncio.get_running_loop()
+        self._loop = loop
         self._turn = asyncio.Condition()
         self._keeper: _Guest | None = None  # There is one connection, so a job's open transaction makes the rest wait.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -69,7 +70,8 @@ class CallingThread(Executor):
         async with self._turn:
             await self._turn.wait_for(lambda: self._keeper in (None, guest))
             try:
-                return await sync_to_async(function)()
+                call = asyncio.run_coroutine_threadsafe(sync_to_async(_settle)(function), self._asgirefs_loop)
+                return (await asyncio.wrap_future(call)).result()
             finally:
                 self._turn.notify_all()
 
@@ -85,3 +87,13 @@ class CallingThread(Executor):
                     job.left_open = job.left_open or own.unfinished()
                     own.end()
                 self._keeper = None if own.pause() else guest
+
+
+def _settle(function: Callable[[], T]) -> Future[T]:
+    """Its result or its exception, as a value. Raised on asgiref's loop, a `SystemExit` would stop that loop."""
+    settled: Future[T] = Future()
+    try:
+        settled.set_result(function())
+    except BaseException as error:
+        settled.set_exception(error)
+    return settled

@@ -169,11 +169,13 @@ class WorkerLoan(Loan):
         if self._spare is not None:
             self._spare.append(self)
             return
-        # Whoever still holds the wrapper now has an ordinary one, which would open its own connection.
-        compat.end_override(wrapper)
-        vars(wrapper).pop("create_cursor", None)
+        self.dissolve()  # Something may still hold the wrapper.
         _known_features[wrapper.alias].update(compat.cached_values(wrapper.features))
         _known_ops[wrapper.alias].update(compat.cached_values(wrapper.ops))
+
+    def dissolve(self) -> None:
+        compat.end_override(self.wrapper)
+        vars(self.wrapper).pop("create_cursor", None)
 
     def transactions_ended(self) -> int:
         return self._kept.connection.transactions_ended if self._kept else 0

@@ -55,7 +55,10 @@ _HAS_HIDDEN_EFFECTS = r"""
     )
 """
 _SCHEMA_SECONDS = 2.0  # How long that answer is believed.
-_SETTABLE = "SELECT name FROM pg_catalog.pg_settings WHERE context = 'user' AND name NOT LIKE 'transaction%'"
+_SETTABLE = """
+    SELECT name FROM pg_catalog.pg_settings
+    WHERE (context = 'user' AND name NOT LIKE 'transaction%') OR name = 'session_replication_role'
+"""
 _MOST_STATEMENTS = 1000
 _MOST_NAMES = 200  # A long job's parameters may hold any number of texts that look like the name of a setting.
 _READ_ONLY_SECONDS = 1.0  # How long a replica's connection is kept before a new one is tried.
@@ -98,21 +101,13 @@ def setting_sql(driver: Any, settings: Settings) -> str:
     return f"SELECT {', '.join(calls)}"
 
 
-def settings_at_stake(wrapper: BaseDatabaseWrapper, query: Any, params: object, known: Settings) -> Settings:
-    """The present values of the settings, other than the `known` ones, that a statement is about to change."""
-    driver = driver_of(wrapper)
-    effect, names = read_statement(query, params, driver)
-    if Effect.SETS not in effect:
-        return {}
-    if Effect.UNKNOWN in effect:
-        names = names.union(_IDENTITY, map(str, ask(driver, _SETTABLE)))
-    names = names.difference(known)
-    return dict.fromkeys(filter(statements.is_custom_name, names), "") | current_settings(driver, names)
+def changeable_names(driver: Any) -> set[str]:
+    """The settings that a statement may change without naming them, as it does through a function or a trigger."""
+    return {*_IDENTITY, *map(str, ask(driver, _SETTABLE)), *map(str, ask(driver, _SET_BY_FUNCTIONS))}
 
 
-def swap_settings(wrapper: BaseDatabaseWrapper, settings: Settings) -> Settings:
+def swap_settings(driver: Any, settings: Settings) -> Settings:
     """Apply `settings`, and return the values that they replace."""
-    driver = driver_of(wrapper)
     replaced = {name: value for name, value in current_settings(driver, settings).items() if value != settings[name]}
     if replaced:
         ask(driver, setting_sql(driver, {name: settings[name] for name in replaced}))
@@ -123,7 +118,7 @@ _only_rows: set[str] = set()  # Statements that are known to have no effect. Nea
 
 
 @cache
-def _watched(kind: Any) -> type:
+def watched(kind: Any) -> type:
     """A subclass of a cursor class that reports each statement. One for each connection would slow the driver down."""
 
     class Cursor(kind):  # type: ignore[misc]
@@ -141,6 +136,10 @@ def _watched(kind: Any) -> type:
         def stream(self, query: Any, params: Any = None, **options: Any) -> Any:
             self.connection.queuety_note(query, params, self.connection)
             return kind.stream(self, query, params, **options)
+
+        def copy(self, statement: Any, params: Any = None, **options: Any) -> Any:
+            self.connection.queuety_note(statement, params, self.connection)
+            return kind.copy(self, statement, params, **options)
 
     return Cursor
 
@@ -201,7 +200,7 @@ class ReusablePostgreSQL(ReusableConnection):
             return count_and_end
 
         driver.queuety_note = self._note
-        driver.cursor_factory, driver.server_cursor_factory = _watched(driver.cursor_factory), named_cursor
+        driver.cursor_factory, driver.server_cursor_factory = watched(driver.cursor_factory), named_cursor
         driver.commit, driver.rollback = counted(driver.commit), counted(driver.rollback)
 
     def _note(self, query: Any, params: object, driver: Any) -> None:

@@ -80,7 +80,7 @@ def test_watch_outlasts_a_restart_but_nothing_starts_without_the_database(manage
         watcher.wait_for_log("] 0/1 echo")
         server.stop()
         watcher.wait_for_log("The database does not answer.")
-        for late in [manage("queuety", "status", 1, "--watch", **there), manage("queuety_worker", **there)]:
+        for late in [manage("queuety", "status", 1, "--watch", **there), manage("queuety_worker", "--burst", **there)]:
             assert late.wait() == 1 and "Cannot use database" in late.log
         server.start()
         assert manage("queuety", "cancel", 1, **there).wait() == watcher.wait() == 0

@@ -6,6 +6,8 @@ PORT ?= 8000
 DJANGO ?=
 BIN := $(VENV)/bin
 MANAGE := $(BIN)/python manage.py
+# Tests, chaos and benchmarks start many processes, each of which would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo admin test test-quick test-sqlite test-postgresql lint bench chaos postgres
 

@@ -38,7 +38,7 @@ def _operating(session: Session, run_id: int) -> Iterator[tuple[Changes, LockedS
         session.defer(f"SELECT 1 FROM {RUNS} WHERE id = :run FOR NO KEY UPDATE", run=run_id)
         found = session.query(_CURRENT, run=run_id)
         if not found:
-            raise Workflow.DoesNotExist(f"Workflow run {run_id} does not exist.")
+            raise Workflow.why_missing(run_id)
         [(now, *row)] = found
         changes = Changes(session, now)
         [step] = changes.take([tuple(row)])

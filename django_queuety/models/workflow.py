@@ -140,6 +140,13 @@ class Workflow(models.Model):
         self.pk = None
         return deleted
 
+    @classmethod
+    def why_missing(cls, run_id: int) -> Exception:
+        """The error for a run that was not found with its current step."""
+        if cls.objects.filter(pk=run_id).exists():
+            return cls.DoesNotExist(f"Workflow run {run_id} has lost its step rows, and can only be deleted.")
+        return cls.DoesNotExist(f"Workflow run {run_id} does not exist.")
+
     @property
     def is_live(self) -> bool:
         return self.status in LIVE

@@ -72,4 +72,4 @@ def run_report(run: Workflow, *, with_data: bool = True, most_steps: int = MOST_
             groups = failure_groups(dict.fromkeys([*undos, current.step, *reversed(steps)]))
             retry = retry_preview(run, current.step, undos)
             return RunReport(run, fleet.now_us, summaries, current, groups, retry, undo)
-    raise Workflow.DoesNotExist(f"Workflow run {run.pk} does not exist.")
+    raise Workflow.why_missing(run.pk)

@@ -175,3 +175,11 @@ def test_on_failure_gets_its_error_although_a_retry_has_let_the_step_succeed(dri
     worker.engine.faults = faults.Faults()
     [lease] = worker.settle(unrecorded, slots=AMPLE).leases
     assert lease.assignment.name == "on_failure" and MESSAGE in lease.assignment.argument
+
+
+def test_a_run_that_has_lost_its_step_is_not_said_to_be_gone(driver):
+    run = fan_out().dispatch({"items": [0]})
+    Step.every.filter(workflow=run).delete()
+    with pytest.raises(Workflow.DoesNotExist, match="has lost its step rows"):
+        cancel_workflow(run)
+    run.delete()

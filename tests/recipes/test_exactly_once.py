@@ -7,24 +7,23 @@ ACCOUNTS = 2000
 
 # Holds two branches, once each, where they have written and not yet committed.
 TRAP = """
-
 from tests.support import Probe
-
-_credit = credit
 
 
 def credit(state, account_ids, index):
-    count, probe = _credit(state, account_ids, index), Probe.current()
+    count, probe = untrapped(state, account_ids, index), Probe.current()
     if index in (3, 15) and probe.is_open(index) and not probe.count("written", index=index):
         probe.note("written", index=index)
         probe.block()
     return count
-"""
+
+
+def untrapped("""
 
 
 def test_each_account_is_credited_once_while_workers_are_killed(project, install, probe):
-    with (project[0] / "ledger/workflows.py").open("a") as source:
-        source.write(TRAP)
+    source = project[0] / "ledger/workflows.py"
+    source.write_text(source.read_text().replace("def credit(", TRAP))
     recipe = install(QUEUETY={"WORKER_TIMEOUT": 1})
     accounts, credits = recipe.models.Account.objects, recipe.models.Credit.objects
     accounts.bulk_create(accounts.model() for _ in range(ACCOUNTS))

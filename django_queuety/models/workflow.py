@@ -1,7 +1,8 @@
+from collections import Counter
 from typing import TYPE_CHECKING, Any, Self
 
 from asgiref.sync import sync_to_async
-from django.db import models
+from django.db import models, transaction
 from django.db.models import Q
 from django.utils.functional import cached_property
 from django.utils.translation import gettext_lazy as _
@@ -17,6 +18,8 @@ from django_queuety.vocabulary import LIVE, RunStatus, UndoStatus
 if TYPE_CHECKING:
     from django.db.models.fields.related_descriptors import RelatedManager
 
+_TREES_AT_ONCE = 400  # An old SQLite takes 999 parameters.
+
 
 class RunQuerySet(models.QuerySet["Workflow"]):
     def delete(self) -> tuple[int, dict[str, int]]:
@@ -30,11 +33,18 @@ class RunQuerySet(models.QuerySet["Workflow"]):
             raise InvalidTransition(
                 f"Cannot delete run {child_id}: it is a child run. Delete run {root_id}, which deletes its children."
             )
-        descendants = every_run.filter(root_id__in=chosen).values("pk")
-        if not descendants.exists():
+        if not every_run.filter(root_id__in=chosen).exists():
             return super().delete()
         # The database would delete the descendants anyway, but without `on_delete` for the project's foreign keys.
-        return every_run.filter(pk__in=descendants.union(chosen, all=True)).only("pk").delete()
+        # The ids are read first, because the filter may stop matching once a child has gone.
+        deleted: Counter[str] = Counter()
+        with transaction.atomic(self.db):
+            ids = sorted(chosen.values_list("pk", flat=True))
+            for first in range(0, len(ids), _TREES_AT_ONCE):
+                some = ids[first : first + _TREES_AT_ONCE]
+                _, counts = every_run.filter(Q(pk__in=some) | Q(root_id__in=some)).only("pk").delete()
+                deleted.update(counts)
+        return deleted.total(), dict(deleted)
 
     delete.queryset_only = True  # type: ignore[attr-defined]
 

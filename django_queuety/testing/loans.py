@@ -1,7 +1,6 @@
 """Under `drain()` a job has wrappers of its own, as in a worker, but they borrow the test's connections."""
 
 import copy
-import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -97,10 +96,12 @@ class DrainLoan(Loan):
         finally:
             self._in_atomic_handler = False
             if sqlite:
-                with suppress(sqlite3.Error):  # The handler may have closed it.
+                with suppress(Error), self.wrapper.wrap_database_errors:  # The handler may have closed it.
                     sqlite.set_authorizer(None)
 
     def _authorize(self, action: int, operation: str | None, *_: object) -> int:
+        import sqlite3  # Here, because a project on PostgreSQL may not have it.
+
         if action == sqlite3.SQLITE_TRANSACTION and operation != "BEGIN":
             try:
                 self._before_end()

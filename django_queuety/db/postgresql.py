@@ -1,13 +1,18 @@
 """PostgreSQL: set-based writes, with a batch of rows as one array for each column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import psycopg
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from django_queuety import compat
 from django_queuety.db import arrays, hints, labels, sqlstates, unpooled
 from django_queuety.db.links import CallersLink, Link, OwnLink, StampLink
+from django_queuety.db.reuse.base import driver_of
+from django_queuety.db.reuse.postgresql import swap_settings
 from django_queuety.db.session import Answer, Session, Statement
 from django_queuety.db.table import Batch, Pairs, Row, Table
 from django_queuety.db.wire import COMMIT
@@ -66,6 +71,17 @@ class PostgreSQLSession(Session):
     def insert_pairs(self, pairs: Pairs) -> dict[str, int]:
         sql, params = arrays.pairs_statement(pairs)
         return dict(self.query(sql, **params))
+
+    @contextmanager
+    def following_indexes(self) -> Iterator[None]:
+        self.connection.ensure_connection()
+        driver = driver_of(self.connection)
+        earlier = swap_settings(driver, {"enable_seqscan": "off"})
+        try:
+            yield
+        finally:
+            with suppress(Error, psycopg.Error):  # A transaction that has failed takes the setting with it.
+                swap_settings(driver, earlier)
 
     def reserve_ids(self, table: Table, count: int) -> None:
         self._reserved[table] = self.ask(_NEW_IDS.format(table=table), count=count)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -149,6 +149,10 @@ class Session(ABC):
 
         A parent that would break a unique constraint is left out, and so is its child.
         """
+
+    def following_indexes(self) -> AbstractContextManager[None]:
+        """For large batches on a borrowed connection, whose planner may believe that the tables are empty."""
+        return nullcontext()
 
     @abstractmethod
     def reserve_ids(self, table: Table, count: int) -> None:

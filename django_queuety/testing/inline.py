@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context
 
 from asgiref.sync import async_to_sync
@@ -92,7 +92,9 @@ class InlineWorker:
     def _round(self) -> tuple[Tick, list[RunningJob]]:
         """One tick, and its `def` jobs. Returns the async ones."""
         self._count_runs()
-        tick = self._engine.tick(self._reports)
+        is_batch = sum(map(len, self._reports.values())) > 1
+        with self._session.following_indexes() if is_batch else nullcontext():
+            tick = self._engine.tick(self._reports)
         self._reports = tick.unrecorded
         self._works = {key: work for key, work in self._works.items() if key.step_id in tick.views}
         awaiting = []

@@ -8,6 +8,7 @@ from django.db.models.functions import Length
 from django_queuety import SerializationError, conf, workflow
 from django_queuety.models import Job
 from tests.behaviour.common import counts, echo, errors, fan_out, finished, nothing, outputs, run_items
+from tests.support.databases import sql
 
 pytestmark = pytest.mark.django_db
 
@@ -121,3 +122,13 @@ def test_a_large_state_is_stored_and_read_once_for_all_branches(handler):
     assert (counts(run), len(copies)) == (("completed", 50_000, 0), 1)
     in_jobs = Job.objects.aggregate(size=Sum(Length("stored_item") + Length("stored_output")))["size"]
     assert in_jobs + len(run.stored_state) < 2 * 2**20
+
+
+@pytest.mark.postgresql
+def test_drain_scans_no_jobs_when_the_statistics_say_that_there_are_none():
+    """Autovacuum leaves them so after an earlier test's rows have been rolled back."""
+    sql("UPDATE pg_class SET reltuples = 0, relpages = 1000 WHERE relname LIKE 'django_queuety_job%%'")
+    run = finished(fan_out(echo).dispatch({"items": range(2_000)}))
+    [(scanned,)] = sql("SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'django_queuety_job'")
+    assert counts(run) == ("completed", 2_000, 0) and scanned < 2_000
+    assert sql("SHOW enable_seqscan") == [("on",)]

@@ -7,6 +7,8 @@ import pytest
 from django.db import connection
 
 from django_queuety import db
+from django_queuety.models import waiting
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -26,6 +28,8 @@ def empty_database(request, transactional_db, tmp_path):
 
 
 def switch_to(name):
+    # The thread that serves `wait()` would go on answering from the other database, where the same ids are in use.
+    wait_until(lambda: waiting._watcher._bell is None)
     connection.close()
     connection.settings_dict["NAME"] = name
 

@@ -169,7 +169,10 @@ def _outlook_sql(shape: _Shape) -> str:
         f"(SELECT line_us FROM {RATES} WHERE line_us > 0 AND line_us > {_NOW} ORDER BY line_us LIMIT 1)",
         f"(SELECT line_us FROM {RATES} WHERE line_us > 0 AND line_us <= {_NOW} ORDER BY line_us LIMIT 1)",
         f"(SELECT id FROM {INBOX} ORDER BY id LIMIT 1)",
-        f"(SELECT pool FROM {STEPS} WHERE ready IS TRUE AND pool IN ({quiet}) LIMIT 1)" if quiet else "NULL",
+        # The order keeps it to the index that begins with the pool.
+        f"(SELECT pool FROM {STEPS} WHERE ready IS TRUE AND pool IN ({quiet}) ORDER BY pool LIMIT 1)"
+        if quiet
+        else "NULL",
         *(f"(SELECT s.id FROM {STEPS_WITH_RUNS} WHERE {line.where} LIMIT 1)" for line in _lines(shape)),
     ]
     return f"SELECT {', '.join(parts)}"

@@ -67,7 +67,7 @@ class Storm:
     def _persist(self, act):
         """Repeat `act`, through outages, until it returns None or has returned the same for too long."""
         began = moved = reported = time.monotonic()
-        last = None
+        last, count = None, 0
         while time.monotonic() - moved < self.patience:
             for tormentor in self.tormentors:
                 if tormentor.error:
@@ -76,11 +76,13 @@ class Storm:
                 progress = act(time.monotonic() - began)
             except (OperationalError, InterfaceError):
                 connection.close()
+                progress = last
             else:
                 if progress is None:
                     return
-                if progress != last:
-                    last, moved = progress, time.monotonic()
+            # On a slow machine an outage can cut every round short, although each has dispatched some runs.
+            if (progress, len(self.dispatched)) != (last, count):
+                last, count, moved = progress, len(self.dispatched), time.monotonic()
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 print(f"{len(self.dispatched):,} of {self.runs:,} runs dispatched", flush=True)

@@ -2,12 +2,14 @@ import re
 import subprocess
 import sys
 
+import pytest
 from django.conf import settings
 
 from tests.chaos.audit import HEADINGS, greatest_lead, most_at_once
 from tests.support.commands import ROOT
 
 
+@pytest.mark.timeout(300)
 def test_a_short_storm_does_no_harm():
     options = ["--runs", "400", "--seed", "1", "--patience", "30"] + ["--sqlite"] * (settings.TEST_DB == "sqlite")
     command = [sys.executable, "-m", "tests.chaos", *options]

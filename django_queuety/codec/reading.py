@@ -1,5 +1,6 @@
 """Read what `writing` wrote."""
 
+import gc
 from base64 import b64decode
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -68,9 +69,20 @@ def _untag(mapping: dict[str, Any]) -> object:
     return reader(mapping["v"])
 
 
+_LARGE = 20_000  # Characters.
 _plain = JSONDecoder().raw_decode
 _tagged = JSONDecoder(object_hook=_untag).raw_decode
 
 
 def decode(text: str) -> Any:
-    return (_tagged if '{"$":' in text else _plain)(text)[0]
+    if '{"$":' in text:
+        return _tagged(text)[0]
+    if len(text) < _LARGE or not gc.isenabled():
+        return _plain(text)[0]
+    # The collector would walk the new containers again and again, and JSON makes no cycles. No other thread runs
+    # while the decoder does, since it keeps the GIL.
+    gc.disable()
+    try:
+        return _plain(text)[0]
+    finally:
+        gc.enable()

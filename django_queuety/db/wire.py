@@ -18,12 +18,10 @@ from psycopg.pq.abc import PGresult
 
 from django_queuety.db import hints, poolers, sqlstates
 from django_queuety.db.dialect import Dialect, translate
-from django_queuety.db.parameters import bind, to_parameter
+from django_queuety.db.parameters import bind
 from django_queuety.db.session import Statement
 from django_queuety.db.table import Row
 from django_queuety.text import summary_of
-
-__all__ = ["COMMIT", "LIBPQ", "PSYCOPG", "Wire", "to_parameter"]
 
 PSYCOPG = Dialect(
     parameter="%({name})s",

@@ -12,7 +12,8 @@ from django.db import connection
 from psycopg import ClientCursor
 
 from django_queuety.db.dialect import translate
-from django_queuety.db.wire import LIBPQ, Wire, to_parameter
+from django_queuety.db.parameters import to_parameter
+from django_queuety.db.wire import LIBPQ, Wire
 
 _PLANNED = re.compile(r"\s*(SELECT|UPDATE|INSERT|DELETE|WITH)\b")
 _PARTIAL = re.compile("queuety_(step_(ready|queue|wake|busy|gate)|job_)")  # Indexes that hold only the rows wanted.
